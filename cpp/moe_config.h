@@ -1,0 +1,78 @@
+// The one object that carries a layer's shape and the user's options to the factory.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace rtp_llm_mori {
+
+// Type, name, default, scope, rule, help. A size of 0 means "not given yet".
+#define MOE_OPTIONS(X)                                                                                     \
+  X(int64_t, hidden_size, 0, kModel, Range(1, 1 << 20), "width of a token")                                \
+  X(int64_t, intermediate_size, 0, kModel, Range(1, 1 << 20), "inner width of one expert")                 \
+  X(int64_t, expert_num, 0, kModel, Range(1, 1 << 14), "routed experts, over all ranks")                   \
+  X(int64_t, moe_k, 0, kModel, Range(1, 128), "experts for each token")                                    \
+  X(std::string, activation, "silu", kModel, OneOf({"silu", "gelu", "gelu_tanh", "relu", "gpt_oss"}),      \
+    "the gate's function")                                                                                 \
+  X(double, swiglu_limit, 0, kModel, Range(0, 1e9),                                                        \
+    "clamp on gate and up; 0 means none, or 7 for gpt_oss")                                                \
+  X(double, swiglu_alpha, 1.702, kModel, Range(0, 1e9), "slope of the sigmoid in gpt_oss")                 \
+  X(std::string, activation_dtype, "auto", kModel, OneOf({"auto", "bfloat16", "float16", "float32"}),      \
+    "dtype of the tokens; auto is that of the weights, or bfloat16 if they are quantised")                 \
+  X(bool, fp4_activations, false, kModel, Any(), "the MXFP4 checkpoint was made for MXFP4 activations")    \
+  X(int64_t, tp_size, 1, kModel, Range(1, 1 << 14), "consecutive ranks that hold the same tokens")         \
+  X(bool, use_mori_ep, false, kRuntime, Any(), "carry tokens between ranks with MoRI")                     \
+  X(bool, fake_balance_expert, false, kRuntime, Any(),                                                     \
+    "route evenly, for benchmarks; makes the output meaningless")                                          \
+  X(int64_t, max_tokens_per_rank, 4096, kRuntime, Range(1, 1 << 20),                                       \
+    "tokens that a rank sends in one round; larger batches take more rounds")                              \
+  X(double, timeout_s, 300, kRuntime, Range(0.001, 1e6), "seconds to wait for another rank")               \
+  X(std::string, router, "auto", kRuntime, Any(), "insist on this router")                                 \
+  X(std::string, executor, "auto", kRuntime, Any(), "insist on this executor")                             \
+  X(std::string, wire_format, "auto", kRuntime, OneOf({"auto", "none", "fp8", "mxfp4"}),                   \
+    "quantise tokens before sending them; auto does so only where the executor would anyway")              \
+  X(std::string, tuning_file, "", kRuntime, Any(), "launch settings written by the tune command")
+
+struct MoeConfig {
+#define MOE_FIELD(type, name, initial, ...) type name = initial;
+  MOE_OPTIONS(MOE_FIELD)
+#undef MOE_FIELD
+
+  // Checks what no single option can. Throws std::invalid_argument, as do Option's methods.
+  void Validate() const;
+};
+
+using Value = std::variant<bool, int64_t, double, std::string>;
+
+// What describes the model comes from the model, so only runtime options read the environment.
+enum Scope { kModel, kRuntime };
+
+struct Rule {
+  double lowest = 0, highest = 0;
+  std::vector<std::string> choices;
+};
+
+struct Option {
+  std::string name;
+  std::variant<bool MoeConfig::*, int64_t MoeConfig::*, double MoeConfig::*, std::string MoeConfig::*> field;
+  Scope scope;
+  Rule rule;
+  std::string help;
+
+  Value Get(const MoeConfig& config) const;
+  void Set(MoeConfig& config, const Value& value) const;
+  // `source` is what the user typed the text after, for the error message.
+  Value Parse(std::string_view text, std::string_view source) const;
+  // Empty for an option that reads none.
+  std::string EnvironmentVariable() const;
+};
+
+const std::vector<Option>& Options();
+
+// Fills every runtime option that is not among `given` from its variable, where that is set.
+void ReadEnvironment(MoeConfig& config, const std::vector<std::string>& given);
+
+}  // namespace rtp_llm_mori
