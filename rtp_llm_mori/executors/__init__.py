@@ -1,0 +1,1 @@
+"""Executors run a rank's experts."""

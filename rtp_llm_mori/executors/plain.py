@@ -1,0 +1,71 @@
+"""The executor in plain torch, for the CPU and for whatever the others decline."""
+
+import torch
+from torch import Tensor
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.faults import Fault, Faults
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
+from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.weights import ExpertWeights
+
+
+class TorchExperts(Executor):
+    """Two matrix products for each expert in use. Quantised weights are expanded one matrix at a time.
+
+    It reads the ids on the host, so on a GPU it waits for the device and cannot be captured.
+    """
+
+    name = "torch"
+
+    def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
+        super().__init__(case, weights, faults)
+        for name, part in vars(weights).items():
+            # A slice would keep all the other ranks' experts alive.
+            is_slice = part is not None and part.untyped_storage().nbytes() > part.nbytes
+            self.register_buffer(name, part.clone() if is_slice else part, persistent=False)
+        holds_weights = weights.gate_up_scale is None or (case.format, case.dtype) == (Format.MXFP4, torch.bfloat16)
+        self._dtype = case.dtype if holds_weights else torch.float32
+
+    @classmethod
+    def declines(cls, case: Case) -> str | None:
+        return None
+
+    def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
+        live = len(out) if rows.count is None else int(rows.count)
+        if live > len(out):
+            self.faults.report(Fault.OVERFLOW)
+            out.fill_(torch.nan)
+            return
+        ids, local = rows.ids[:live], self.case.placement.local
+        token, slot = ((ids >= local.start) & (ids < local.stop)).nonzero(as_tuple=True)
+        experts, by_expert = (ids[token, slot] - local.start).sort(stable=True)
+        used, sizes = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+
+        x = rows.x.index_select(0, token[by_expert]).to(self._dtype)
+        hidden = self.case.activation(*self._project("gate_up", x, experts, used, sizes).chunk(2, 1))
+        pairs = self._project("down", hidden.to(self._dtype), experts, used, sizes)
+
+        # Back in slot order, so that the sum's rounding does not depend on how experts are numbered.
+        pairs = pairs.index_select(0, by_expert.argsort()).mul_(rows.weights[token, slot, None])
+        out[:live] = pairs.new_zeros(live, out.shape[1]).index_add_(0, token, pairs)
+        if (bad := (ids >= self.case.placement.expert_num).any(1)).any():
+            self.faults.report(Fault.BAD_ID)
+            out[:live][bad] = torch.nan
+
+    def _project(self, name: str, x: Tensor, experts: Tensor, used: list[int], sizes: list[int]) -> Tensor:
+        """Rows sorted by expert, each times its expert's matrix, in float32."""
+        matrices, scales, bias = (getattr(self, name + suffix) for suffix in ("", "_scale", "_bias"))
+        products = x.new_empty(len(x), matrices.shape[1])
+        for expert, inputs, outputs in zip(used, x.split(sizes), products.split(sizes), strict=True):
+            matrix = matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
+            torch.mm(inputs, matrix.T, out=outputs)
+        return products.float() if bias is None else products.float().add_(bias[experts])
+
+    def _expand(self, name: str, codes: Tensor, scale: Tensor) -> Tensor:
+        if self.case.format is Format.MXFP4:
+            return dequantize_mxfp4(codes, scale, self._dtype)
+        halves = (2 if name == "gate_up" else 1, -1)
+        return dequantize_fp8(codes.unflatten(0, halves), scale.unflatten(0, halves)).flatten(0, 1)

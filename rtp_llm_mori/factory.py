@@ -1,0 +1,153 @@
+"""Builds a model's layers and owns what they share."""
+
+import logging
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+
+from rtp_llm_mori.case import Case, probe
+from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
+from rtp_llm_mori.faults import Faults
+from rtp_llm_mori.formats import DENSE_FORMATS
+from rtp_llm_mori.layer import FusedMoe
+from rtp_llm_mori.link import Link
+from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.placement import Placement
+from rtp_llm_mori.plan import Plan
+from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.steps import Steps
+from rtp_llm_mori.strategy import Strategy, choose
+from rtp_llm_mori.watchdog import Watchdog
+from rtp_llm_mori.weights import ExpertWeights
+
+_log = logging.getLogger(__name__)
+_MAY_DIFFER = ("timeout_s", "tuning_file")
+
+
+class FusedMoeFactory:
+    """One for each model. Every rank of `group` builds it, and calls its methods, in the same order."""
+
+    def __init__(self, config: MoeConfig, group: dist.ProcessGroup | None = None) -> None:
+        self.config = config = config.replace()  # a copy, so that later edits change nothing
+        self.peers = peers = Peers(group, config.timeout_s)
+        self.placement = Placement(config.expert_num, peers.size, peers.rank)
+        self.layers: list[FusedMoe] = []
+        self._steps = Steps(config, peers)
+        self._routers: dict[tuple[object, ...], Router] = {}
+        self._tp_link: Link | None = None
+
+        peers.agree("the configuration", {k: v for k, v in config.to_dict().items() if k not in _MAY_DIFFER})
+        if missing := [name for name in SHAPE_FIELDS if not getattr(config, name)]:
+            raise ValueError(f"MoeConfig needs {', '.join(missing)} to build layers")
+        if peers.size % config.tp_size:
+            raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {peers.size}")
+        hosts = peers.exchange("the topology", socket.gethostname())
+        self._ranks_per_node = tuple(len(list(ranks)) for _, ranks in groupby(hosts))
+        if config.fake_balance_expert and peers.rank == 0:
+            _log.warning("fake_balance_expert is on: routing is replaced, so the model's output is meaningless")
+
+    @property
+    def local_experts(self) -> list[int]:
+        """This rank's global ids, in the order that `create` takes their weights."""
+        return list(self.placement.local)
+
+    def create(self, weights: ExpertWeights) -> FusedMoe:
+        """The next layer, on the weights' device."""
+        config, index = self.config, len(self.layers)
+        with self.peers.together(f"checking layer {index}"):
+            weights = weights.checked(len(self.placement.local), config.hidden_size, config.intermediate_size)
+            case = self._case(weights)
+            strategy = choose(case)
+        kind = {"format": case.format.value, "activation dtype": str(case.dtype), "biases": case.has_bias}
+        self.peers.agree(f"layer {index}'s kind", kind | {"device": case.hardware.arch, "strategy": str(strategy)})
+        faults = self._steps.faults = self._steps.faults or Faults(case.hardware.device, config.expert_num)
+        with torch.cuda.device_of(weights.gate_up), self.peers.together(f"building layer {index}"):
+            router = self._router(case, strategy, faults)
+            executor = strategy.executor(case, weights, faults)
+            layer = FusedMoe(index, strategy, router, executor, self._steps, self._tp_link)
+        if self.peers.rank == 0 and all(other.strategy != strategy for other in self.layers):
+            _log.info(f"{case.format.value} experts on {self.peers.size} x {case.hardware.name}: {strategy.explain()}")
+        self.layers.append(layer)
+        return layer
+
+    @contextmanager
+    def step(self, num_tokens: int | None = None, *, counts: Sequence[int] | None = None) -> Iterator[Plan]:
+        """Agree once for a whole forward pass. With every rank's `counts` known, nothing is exchanged."""
+        with self._steps.running(self._steps.plan_step(num_tokens, counts)) as plan:
+            yield plan
+
+    @property
+    def in_step(self) -> bool:
+        return self._steps.plan is not None
+
+    def drain(self) -> None:
+        """Serve the other ranks' steps, each through all layers in order, until all are draining."""
+        busy = True
+        while busy:
+            with self.step(0) as plan:
+                busy = plan.rounds > 0
+                for layer in self.layers if busy else ():
+                    layer.idle()
+
+    def warmup(self) -> None:
+        for layer in self.layers:
+            layer.warmup()
+
+    def close(self) -> None:
+        """Wait for the other ranks, raise any error not yet reported, and free what the layers share."""
+        if self.peers.ended:
+            return
+        try:
+            if self.layers and (device := self.layers[0].case.hardware.device).type == "cuda":
+                torch.cuda.synchronize(device)
+            self._steps.finish()
+        except BaseException as error:
+            self._steps.abandon(error)
+            raise
+        if self._steps.watchdog:
+            self._steps.watchdog.stop()
+        for router in self._routers.values():
+            router.close()
+        self.peers.leave("it was closed")
+
+    def __enter__(self) -> "FusedMoeFactory":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._steps.abandon(error)
+
+    def _case(self, weights: ExpertWeights) -> Case:
+        device, stored = weights.gate_up.device, weights.gate_up.dtype
+        if self.layers and device != (first := self.layers[0].case.hardware.device):
+            raise ValueError(f"these weights are on {device} and earlier layers on {first}; a rank has one device")
+        asked = self.config.activation_dtype
+        usual = stored if stored in DENSE_FORMATS else torch.bfloat16
+        dtype = usual if asked == "auto" else getattr(torch, asked)
+        if stored in DENSE_FORMATS and dtype != stored:
+            raise ValueError(f"the weights are {stored} and activation_dtype is {asked}; convert the weights")
+        hardware = probe(device)
+        return Case(
+            self.config, hardware, self.placement, weights.format, dtype, weights.has_bias, self._ranks_per_node
+        )
+
+    def _router(self, case: Case, strategy: Strategy, faults: Faults) -> Router:
+        """Layers share a router wherever their tokens look alike."""
+        device, rank, tp_size = case.hardware.device, self.peers.rank, self.config.tp_size
+        wire = strategy.wire.quantization if strategy.wire else None
+        key = (strategy.router, case.dtype, wire)
+        if key not in self._routers:
+            self._routers[key] = strategy.router(case, self.peers, faults, wire)
+        if tp_size > 1 and self._tp_link is None:
+            first = rank - rank % tp_size
+            self._tp_link = self.peers.connect(device, range(first, first + tp_size))
+        if self._routers[key].can_stall and self._steps.watchdog is None:
+            self._steps.watchdog = Watchdog(device, rank, self.config.timeout_s)
+        return self._routers[key]

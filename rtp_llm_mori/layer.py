@@ -1,0 +1,135 @@
+"""The module that a host calls."""
+
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from rtp_llm_mori.chunks import run_chunks
+from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.fake_balance import FakeBalanceExpert
+from rtp_llm_mori.inputs import InputCheck
+from rtp_llm_mori.link import Link
+from rtp_llm_mori.plan import Plan
+from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.steps import Steps
+from rtp_llm_mori.strategy import Strategy
+
+
+class FusedMoe(nn.Module):
+    """One layer's routed experts, over all ranks. `FusedMoeFactory.create` builds it."""
+
+    def __init__(
+        self, index: int, strategy: Strategy, router: Router, executor: Executor, steps: Steps, tp_link: Link | None
+    ) -> None:
+        super().__init__()
+        self.index, self.strategy, self.router, self.executor = index, strategy, router, executor
+        self.case = case = executor.case
+        self._steps, self._tp_link, self._inputs = steps, tp_link, InputCheck(case)
+        config, placement, device = case.config, case.placement, case.hardware.device
+        self._tp_size = config.tp_size
+        self._gpu = device.index if device.type == "cuda" else -1
+        self.fake_balance = None
+        if config.fake_balance_expert:
+            dp_rank, dp_size = placement.rank // config.tp_size, placement.ep_size // config.tp_size
+            balance = FakeBalanceExpert(config.expert_num, config.moe_k, dp_rank, dp_size, placement.ep_size)
+            self.fake_balance = balance.to(device)
+        self._key = id(self)
+        _layers[self._key] = self
+
+    def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """[T, H], [T, K], [T, K] -> [T, H]: each token's weighted sum over its experts."""
+        if torch.compiler.is_compiling():
+            return _fused_moe(hidden_states, topk_weights, topk_ids, self._key)
+        refusal = self._inputs.refusal(hidden_states, topk_weights, topk_ids)
+        if not refusal and torch.is_grad_enabled() and (hidden_states.requires_grad or topk_weights.requires_grad):
+            # The operator has no backward, so training fails instead of losing these gradients.
+            return _fused_moe(hidden_states, topk_weights, topk_ids, self._key)
+        steps = self._steps
+        if steps.plan is not None:
+            return self._in_step(steps.plan, hidden_states, topk_weights, topk_ids, refusal)
+        plan = steps.agree(f"layer {self.index}", 0 if refusal else hidden_states.shape[0], refusal)
+        with steps.running(plan):
+            return self._in_step(plan, hidden_states, topk_weights, topk_ids, None)
+
+    def idle(self) -> None:
+        """Serve the other ranks' tokens without sending any."""
+        self(*self._no_tokens())
+
+    def warmup(self) -> None:
+        """Compile every kernel that any batch could need. It involves no other rank."""
+        if self.case.placement.local:
+            with torch.cuda.device(self._gpu):
+                self.executor.warmup()
+
+    def extra_repr(self) -> str:
+        local = self.case.placement.local
+        return f"{self.strategy}, {self.case.format.value} experts {local.start} to {local.stop - 1}"
+
+    def _in_step(self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor, refusal: ValueError | None) -> Tensor:
+        if not refusal and x.shape[0] > (room := plan.tokens_per_rank * self._tp_size):
+            refusal = ValueError(f"hidden_states has {len(x)} tokens and the step has room for {room}; open it for all")
+        self._steps.enter_layer(self.index, refusal)
+        with torch.cuda.device(self._gpu):
+            if not refusal:
+                return self._compute(plan, x, weights, ids)
+            nothing = self._compute(plan, *self._no_tokens())
+        return torch.full_like(x, torch.nan) if isinstance(x, Tensor) and x.is_floating_point() else nothing
+
+    def _compute(self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        if self.fake_balance is not None:
+            ids, weights = torch.empty_like(ids), torch.empty_like(weights)
+            self.fake_balance(ids, weights)
+        if weights.dtype != torch.float32 and weights.dtype != x.dtype:
+            weights = weights.float()
+        if self._tp_link is not None:
+            return self._compute_slice(plan, Rows(x, weights, ids), self._tp_link)
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        run_chunks(self.router, self.executor, self.strategy.wire, plan, Rows(x, weights, ids), out)
+        return out
+
+    def _compute_slice(self, plan: Plan, tokens: Rows, link: Link) -> Tensor:
+        """The ranks of a tensor-parallel group hold the same tokens, so each sends one slice of them."""
+        count, hidden = tokens.x.shape
+        share = -(-count // link.size)
+        mine = Rows(*(part[link.rank * share :][:share] for part in (tokens.x, tokens.weights, tokens.ids)))
+        # Sized by the plan and filled with NaN, for the sake of the peers of a rank that refused its input.
+        out = tokens.x.new_full((plan.tokens_per_rank, hidden), torch.nan)
+        run_chunks(self.router, self.executor, self.strategy.wire, plan, mine, out[: len(mine.x)])
+        if not plan.rounds:
+            return out
+        with self._steps.peers.talking("gathering a tensor-parallel group's results"):
+            slices = link.all_gather(out).unflatten(0, (link.size, -1))
+        return slices[:, :share].flatten(0, 1)[:count]
+
+    def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.case.config
+        x = torch.empty(0, config.hidden_size, dtype=self.case.dtype, device=self.case.hardware.device)
+        return x, x.new_empty(0, config.moe_k), x.new_empty(0, config.moe_k, dtype=torch.int32)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedMoe":
+        """`to`, `half` and the like would corrupt packed weights, so only those that change nothing pass."""
+        tokens = self._no_tokens()[0]
+        moved = fn(tokens)
+        if (moved.device, moved.dtype) != (tokens.device, tokens.dtype):
+            raise RuntimeError(
+                f"experts built for {tokens.dtype} on {tokens.device} cannot become {moved.dtype} on "
+                f"{moved.device}; choose the dtype and device when loading them"
+            )
+        return self
+
+
+# An operator's arguments cannot be Python objects, so it finds its layer by key.
+_layers: WeakValueDictionary[int, FusedMoe] = WeakValueDictionary()
+
+
+@torch.library.custom_op("rtp_llm_mori::fused_moe", mutates_args=())
+def _fused_moe(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: int) -> Tensor:
+    return _layers[key].forward(hidden_states.detach(), topk_weights.detach(), topk_ids)
+
+
+@_fused_moe.register_fake
+def _(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: int) -> Tensor:
+    return hidden_states.new_empty(hidden_states.shape)

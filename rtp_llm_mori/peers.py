@@ -1,0 +1,139 @@
+"""How the ranks of one factory agree, and how they learn that one of them has failed."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rtp_llm_mori.link import Link
+
+_CPU = torch.device("cpu")
+_FRAME = 128  # bytes; a step's message fits, so it costs one collective
+_LENGTH = 4
+
+
+class PeerError(RuntimeError):
+    """Another rank failed, fell out of step or stopped answering."""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+class Peers:
+    """The ranks of `group`, of the world if there is none, or else this process alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None, timeout_s: float) -> None:
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise ValueError(f"group is {group!r}; pass a process group that this rank belongs to")
+        self.group, self.timeout_s = group, timeout_s
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.ended: str | None = None  # why no more calls are possible
+        self._links: list[Link] = []
+        if group is not None and self.size > 1:
+            store = group.get_group_store()
+            # The nth factory on a group meets the other ranks' nth, and none of an earlier one's keys.
+            generation = store.add(f"rtp_llm_mori/factories/{self.rank}", 1)
+            self._store = dist.PrefixStore(f"rtp_llm_mori/{generation}", store)
+            self._control = self.connect(_CPU)
+
+    def connect(self, device: torch.device, ranks: range | None = None) -> Link:
+        """A new link among `ranks`, all by default. Every rank connects equally often."""
+        ranks = ranks or range(self.size)
+        store = dist.PrefixStore(f"link/{len(self._links)}/{ranks.start}", self._store)
+        with self.talking("connecting"):
+            self._links.append(Link(store, ranks.index(self.rank), len(ranks), device, self.timeout_s))
+        return self._links[-1]
+
+    def exchange(self, topic: str, value: Any = None, error: Exception | None = None) -> list[Any]:
+        """Every rank's JSON `value`. All ranks raise if one brings an `error` or another topic."""
+        self.check_open()
+        message = [topic, value, error and describe(error)]
+        topics, values, errors = zip(*self._gather(topic, message), strict=True)
+        if error:
+            raise error
+        if any(errors):
+            raise PeerError("; ".join(f"rank {rank} failed: {text}" for rank, text in enumerate(errors) if text))
+        if len(set(topics)) > 1:
+            raise PeerError(f"ranks are out of step: {_who_has_what(topics)}; all must make the same calls in order")
+        return list(values)
+
+    def agree(self, topic: str, facts: Mapping[str, Any]) -> None:
+        """Raise on every rank, naming each difference, unless all have the same facts."""
+        everyone = self.exchange(topic, facts)
+        values = {name: [repr(theirs.get(name)) for theirs in everyone] for name in facts}
+        if differences := [f"{name} ({_who_has_what(each)})" for name, each in values.items() if len(set(each)) > 1]:
+            raise ValueError(f"ranks disagree on {', '.join(differences)}; give them all the same")
+
+    @contextmanager
+    def together(self, topic: str) -> Iterator[None]:
+        """Run a block on every rank; if it raises on one, it raises on all."""
+        try:
+            yield
+        except Exception as error:
+            if self.ended:
+                raise
+            self.exchange(topic, error=error)
+        self.exchange(topic)
+
+    @contextmanager
+    def talking(self, doing: str) -> Iterator[None]:
+        """Turn a collective's failure into a `PeerError`, after which nothing more can be done."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = self._farewells() or f"a rank died, or was silent for timeout_s ({self.timeout_s:g} s)"
+            self.leave(f"lost contact while {doing}: {cause}")
+            raise PeerError(self.ended) from error
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise RuntimeError(f"this FusedMoeFactory cannot be used any more ({self.ended}); build a new one")
+
+    def leave(self, reason: str) -> None:
+        """Drop every link, so that no peer waits for this rank, and leave them the reason."""
+        if self.ended:
+            return
+        self.ended = reason
+        if self.size > 1:
+            with suppress(dist.DistError):  # the store may have died with its rank
+                self._store.compare_set("farewell", "", f"rank {self.rank} left: {reason}")
+        for link in self._links:
+            link.close()
+
+    def _farewells(self) -> str | None:
+        """The first rank to leave knows the cause; the others only followed."""
+        with suppress(dist.DistError):
+            if self._store.check(["farewell"]):
+                return self._store.get("farewell").decode()
+        return None
+
+    def _gather(self, topic: str, message: Any) -> list[Any]:
+        if self.size == 1:
+            return [message]
+        text = json.dumps(message).encode()
+        framed = len(text).to_bytes(_LENGTH, "little") + text
+        with self.talking(f"agreeing on {topic}"):
+            frames = self._gather_bytes(framed, _FRAME)
+            longest = _LENGTH + max(int.from_bytes(frame[:_LENGTH], "little") for frame in frames)
+            if longest > _FRAME:
+                frames = self._gather_bytes(framed, longest)
+        return [json.loads(frame[_LENGTH:]) for frame in frames]
+
+    def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        part = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        return [row.tobytes() for row in self._control.all_gather(part).view(self.size, size).numpy()]
+
+
+def _who_has_what(values: Sequence[str]) -> str:
+    holders: dict[str, list[str]] = {}
+    for rank, value in enumerate(values):
+        holders.setdefault(value, []).append(str(rank))
+    return ", ".join(f"{value} on rank {'/'.join(ranks)}" for value, ranks in holders.items())

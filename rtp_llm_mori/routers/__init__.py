@@ -1,0 +1,1 @@
+"""Routers carry tokens between ranks."""

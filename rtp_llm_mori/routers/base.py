@@ -1,0 +1,50 @@
+"""What every router provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.faults import Faults
+from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.rows import Rows
+
+
+@dataclass
+class Handle:
+    """One round in flight. Its tensors may be the router's buffers, so they are dead once combined."""
+
+    rows: Rows  # what arrived
+    results: Tensor  # [R, H], for the executor to fill
+    out: Tensor  # [T, H], for `combine` to fill
+
+
+class Router(ABC):
+    """Carries tokens to the ranks that own their experts, and the results back. One serves all layers."""
+
+    name: ClassVar[str]  # as `MoeConfig.router` spells it
+    is_mori: ClassVar[bool] = False
+    can_stall = False  # whether a lost rank leaves it waiting where no exception can reach
+
+    def __init__(self, case: Case, peers: Peers, faults: Faults, wire: Quantization | None) -> None:
+        """Collective: all ranks build their routers together."""
+        self.case, self.peers, self.faults = case, peers, faults
+
+    @classmethod
+    @abstractmethod
+    def declines(cls, case: Case) -> str | None:
+        """Why this router cannot serve the case, as a sentence, or None if it can."""
+
+    @abstractmethod
+    def dispatch(self, tokens: Rows, size: int, out: Tensor) -> Handle:
+        """Send this rank's T tokens. Every rank has the same `size`, and T is between 0 and that."""
+
+    @abstractmethod
+    def combine(self, handle: Handle) -> None:
+        """Write to `handle.out` the sum of all ranks' results for each token that was sent."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free the buffers. The device is idle and every rank has finished its last round."""

@@ -1,0 +1,24 @@
+"""The router for a single rank."""
+
+from torch import Tensor
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.routers.base import Handle, Router
+from rtp_llm_mori.rows import Rows
+
+
+class LocalRouter(Router):
+    """Moves nothing: the executor reads the caller's tokens and writes the caller's output."""
+
+    name = "local"
+
+    @classmethod
+    def declines(cls, case: Case) -> str | None:
+        ranks = case.placement.ep_size
+        return f"It serves one rank, and there are {ranks}." if ranks > 1 else None
+
+    def dispatch(self, tokens: Rows, size: int, out: Tensor) -> Handle:
+        return Handle(tokens, out, out)
+
+    def combine(self, handle: Handle) -> None:
+        """The results are in place already."""

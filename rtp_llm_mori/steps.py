@@ -1,0 +1,125 @@
+"""A step: one plan that all ranks share for a run of layer calls, and the errors found during it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+
+import torch
+
+from rtp_llm_mori.config import MoeConfig
+from rtp_llm_mori.faults import Faults
+from rtp_llm_mori.peers import PeerError, Peers, describe
+from rtp_llm_mori.plan import Plan, make_plan
+from rtp_llm_mori.watchdog import Watchdog
+
+
+class Steps:
+    """The state that a factory's layers share between calls."""
+
+    def __init__(self, config: MoeConfig, peers: Peers) -> None:
+        self.peers = peers
+        self.plan: Plan | None = None  # of the open step
+        self.faults: Faults | None = None  # these two need the device, which the first layer brings
+        self.watchdog: Watchdog | None = None
+        self._chunk_size, self._tp_size = config.max_tokens_per_rank, config.tp_size
+        self._refusal: Exception | None = None  # raised when the open step ends
+        self._untold: Exception | None = None  # raised here already; the next agreement tells the others
+        self._calls: list[int] = []
+        # Digests of the plans and layer calls since the last agreement. A replayed graph hides its calls.
+        self._plans = 0
+        self._order: int | None = 0
+
+    def agree(self, topic: str, num_tokens: int, refusal: Exception | None = None) -> Plan:
+        """The plan for what the ranks hold. One rank's refusal makes them all raise."""
+        self._check_can_open()
+        if self.peers.size == 1 and not refusal:
+            return make_plan((num_tokens,), self._chunk_size)
+        return self._plan_for(self._exchange(topic, num_tokens, refusal))
+
+    def plan_step(self, num_tokens: int | None, counts: Sequence[int] | None) -> Plan:
+        if counts is None:
+            if isinstance(num_tokens, Integral) and num_tokens >= 0:
+                return self.agree("a step", int(num_tokens))
+            return self.agree("a step", 0, ValueError(f"num_tokens is {num_tokens!r}; pass a count from 0, or counts"))
+        self._check_can_open()
+        if len(counts) != self.peers.size or not all(isinstance(count, Integral) and count >= 0 for count in counts):
+            raise ValueError(f"counts is {counts!r}; pass a count from 0 for each of the {self.peers.size} ranks")
+        plan = self._plan_for([int(count) for count in counts])
+        self._plans = hash((self._plans, plan))
+        return plan
+
+    @contextmanager
+    def running(self, plan: Plan) -> Iterator[Plan]:
+        self.plan = plan
+        if self.watchdog:
+            self.watchdog.begin_step()
+        try:
+            yield plan
+        except BaseException as error:
+            # Nobody knows which calls this rank skipped, so its peers cannot be kept moving.
+            if self.peers.size > 1:
+                self.abandon(error)
+            raise
+        finally:
+            refusal, self._refusal, self.plan = self._refusal, None, None
+            calls, self._calls = self._calls, []
+        if self.watchdog:
+            self.watchdog.end_step()
+        self._order = hash((self._order, *calls)) if calls and self._order is not None else None
+        if error_found := refusal or self._device_error():
+            if self.peers.size > 1:
+                self._untold = PeerError(f"an earlier step went wrong: {describe(error_found)}")
+            raise error_found
+
+    def enter_layer(self, index: int, refusal: Exception | None) -> None:
+        self.peers.check_open()
+        if refusal and self.peers.size == 1:
+            raise refusal
+        self._refusal = self._refusal or refusal
+        self._calls.append(index)
+        if self.watchdog:
+            self.watchdog.reach(index)
+
+    def finish(self) -> None:
+        """The last agreement. The device must be idle, so that it has reported everything."""
+        already_raised = self._untold
+        try:
+            self._exchange("closing", 0, self._device_error())
+        except PeerError as error:
+            if error is not already_raised:
+                raise
+
+    def abandon(self, error: BaseException) -> None:
+        if self.watchdog:
+            self.watchdog.stop()
+        self.peers.leave(describe(error))
+
+    def _check_can_open(self) -> None:
+        self.peers.check_open()
+        if self.plan is not None:
+            raise RuntimeError("a step is already open; steps do not nest")
+        if self.peers.size > 1 and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "ranks cannot agree inside a graph; open `with factory.step(num_tokens) as plan:` around "
+                "the capture and around each replay, and key graphs by the plan"
+            )
+
+    def _exchange(self, topic: str, num_tokens: int, refusal: Exception | None) -> list[int]:
+        mine, error = (num_tokens, self._plans, self._order), refusal or self._untold
+        self._plans, self._order, self._untold = 0, 0, None
+        counts, plans, orders = zip(*self.peers.exchange(topic, mine, error), strict=True)
+        if len(set(plans)) > 1:
+            raise PeerError("ranks gave step() different counts, so those steps' results are wrong")
+        if len(set(orders) - {None}) > 1:
+            raise PeerError("ranks called the layers in a different order, so the last step's results are wrong")
+        return list(counts)
+
+    def _plan_for(self, counts: Sequence[int]) -> Plan:
+        tp_size = self._tp_size
+        if any(count != counts[rank - rank % tp_size] for rank, count in enumerate(counts)):
+            raise ValueError(f"ranks hold {counts} tokens; with tp_size {tp_size}, each group must hold the same ones")
+        return make_plan(tuple(-(-count // tp_size) for count in counts), self._chunk_size)
+
+    def _device_error(self) -> Exception | None:
+        message = self.faults and self.faults.take()
+        return ValueError(message) if message else None

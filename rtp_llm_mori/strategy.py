@@ -1,0 +1,78 @@
+"""Choosing a router and an executor, with the reason for every one passed over."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import TypeVar
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.routers.distributed import TorchDistributedRouter
+from rtp_llm_mori.routers.local import LocalRouter
+from rtp_llm_mori.wire import Wire
+
+Part = TypeVar("Part", type[Router], type[Executor])
+
+# Best first. Those that other packages add come before these.
+ROUTERS: tuple[type[Router], ...] = (LocalRouter, TorchDistributedRouter)
+EXECUTORS: tuple[type[Executor], ...] = (TorchExperts,)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    router: type[Router]
+    executor: type[Executor]
+    wire: Wire | None
+    refusals: tuple[str, ...]  # from those that would have been preferred
+
+    def __str__(self) -> str:
+        wire = f", sending {self.wire.quantization.value}" if self.wire else ""
+        return f"{self.router.__name__} + {self.executor.__name__}{wire}"
+
+    def explain(self) -> str:
+        return "\n  ".join([str(self), *self.refusals])
+
+
+def choose(case: Case) -> Strategy:
+    router, router_refusals = _first("router", case.config.router, router_verdicts(case))
+    executor, executor_refusals = _first("executor", case.config.executor, executor_verdicts(case))
+    wire = Wire.choose(case, executor.input_quantization(case))
+    return Strategy(router, executor, wire, (*router_refusals, *executor_refusals))
+
+
+def router_verdicts(case: Case) -> dict[type[Router], str | None]:
+    """Every router, best first, with its reason if it declines."""
+
+    def verdict(router: type[Router]) -> str | None:
+        if case.config.use_mori_ep and not router.is_mori:
+            return "use_mori_ep asks for MoRI."
+        if router.is_mori and not case.config.use_mori_ep and case.config.router.lower() != router.name:
+            return "use_mori_ep is off."
+        return router.declines(case)
+
+    return {router: verdict(router) for router in (*_plugins("routers"), *ROUTERS)}
+
+
+def executor_verdicts(case: Case) -> dict[type[Executor], str | None]:
+    """Every executor, best first, with its reason if it declines."""
+    return {executor: executor.declines(case) for executor in (*_plugins("executors"), *EXECUTORS)}
+
+
+@cache
+def _plugins(kind: str) -> tuple[type, ...]:
+    return tuple(entry.load() for entry in sorted(entry_points(group=f"rtp_llm_mori.{kind}"), key=lambda e: e.name))
+
+
+def _first(kind: str, asked: str, verdicts: dict[Part, str | None]) -> tuple[Part, list[str]]:
+    names = dict.fromkeys(["auto", *(part.name for part in verdicts)])
+    if asked.lower() not in names:
+        raise ValueError(f"{kind} is {asked!r}; choose one of {', '.join(names)}")
+    refusals: list[str] = []
+    for part, reason in verdicts.items():
+        if asked.lower() in ("auto", part.name):
+            if reason is None:
+                return part, refusals
+            refusals.append(f"{part.__name__} declines: {reason}")
+    raise ValueError("\n  ".join([f"no {kind} can run this layer:", *refusals]))

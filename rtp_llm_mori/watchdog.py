@@ -1,0 +1,54 @@
+"""Ends the process when a step never finishes."""
+
+import logging
+import os
+import threading
+import time
+
+import torch
+
+_log = logging.getLogger(__name__)
+
+
+class Watchdog:
+    """A kernel that waits for a lost rank spins for ever, and no exception can interrupt it.
+
+    The device writes the number of each step that it finishes to pinned memory. The thread reads only
+    that, because a driver call from it would invalidate a graph capture in another thread.
+    """
+
+    def __init__(self, device: torch.device, rank: int, timeout_s: float) -> None:
+        self._rank, self._timeout_s = rank, timeout_s
+        self._on_device = torch.zeros(1, dtype=torch.int64, device=device)
+        self._finished = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._started = 0
+        self._layer: int | None = None
+        self._last_progress = time.monotonic()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._watch, name="rtp_llm_mori watchdog", daemon=True).start()
+
+    def begin_step(self) -> None:
+        self.reach(None)
+        self._started += 1
+
+    def reach(self, layer: int | None) -> None:
+        self._layer, self._last_progress = layer, time.monotonic()
+
+    def end_step(self) -> None:
+        self._finished.copy_(self._on_device.fill_(self._started), non_blocking=True)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self) -> None:
+        finished, seen = self._finished.numpy(), 0
+        while not self._stopped.wait(min(1.0, self._timeout_s / 10)):
+            if finished[0] != seen:
+                seen, self._last_progress = int(finished[0]), time.monotonic()
+            if seen < self._started and time.monotonic() - self._last_progress > self._timeout_s:
+                _log.critical(
+                    f"rank {self._rank}: step {seen + 1} has stalled for timeout_s ({self._timeout_s:g} s), with "
+                    f"layer {self._layer} the last one launched. Another rank has died or stopped, and a "
+                    "dispatch or combine is still waiting for it. Ending this process."
+                )
+                os._exit(1)

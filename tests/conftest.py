@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from rtp_llm_mori import MoeConfig
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share-gpu", action="store_true", help="put several NCCL ranks on one NVIDIA card")
+    parser.addoption("--require-gpus", action="store_true", help="fail, not skip, where cards are missing")
+
+
+def pytest_runtest_setup(item):
+    cards = torch.cuda.device_count()
+    needed = max((marker.args[0] if marker.args else 1 for marker in item.iter_markers("gpu")), default=0)
+    if needed > cards and not (cards and item.config.getoption("--share-gpu")):
+        stop = pytest.fail if item.config.getoption("--require-gpus") else pytest.skip
+        stop(f"needs {needed} GPUs, and there are {cards}")
+
+
+@pytest.fixture(autouse=True)
+def no_options_in_the_environment(monkeypatch):
+    for option in MoeConfig.options():
+        monkeypatch.delenv(option.env, raising=False)

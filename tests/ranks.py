@@ -1,0 +1,82 @@
+"""Runs a function on real processes that form a gloo world."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# Forking from a server that has imported torch starts eight ranks in a tenth of a second.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "pytest", "rtp_llm_mori"])
+
+
+@dataclass
+class Outcome:
+    value: object = None
+    error: str | None = None
+    exit_code: int | None = None  # None if the rank had to be killed
+
+
+def poison_fresh_memory():
+    """`torch.empty` then gives NaN and the largest integer, so that reading what nobody wrote shows."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+
+
+def try_ranks(size, function, *args, deadline_s=120, expendable=()):
+    """`function(*args)` on each rank. Ranks in `expendable` are killed once the others have ended."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = (size, Path(folder), dict(os.environ), function, args)
+        processes = [CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]
+        deadline = time.monotonic() + deadline_s
+        try:
+            for process in processes:
+                process.start()
+            for rank, process in enumerate(processes):
+                process.join(0 if rank in expendable else max(deadline - time.monotonic(), 0))
+            exit_codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        files = [Path(folder, str(rank)) for rank in range(size)]
+        results = [torch.load(file, weights_only=False) if file.exists() else (None, None) for file in files]
+        return [Outcome(*result, exit_code) for result, exit_code in zip(results, exit_codes, strict=True)]
+
+
+def run_ranks(size, function, *args, **limits):
+    """Each rank's return value. Any rank that raises, crashes or hangs fails the test."""
+    outcomes = try_ranks(size, function, *args, **limits)
+    failures = [
+        f"rank {rank}, exit code {outcome.exit_code}: {outcome.error}"
+        for rank, outcome in enumerate(outcomes)
+        if outcome.error or outcome.exit_code != 0
+    ]
+    assert not failures, "\n".join(failures)
+    return [outcome.value for outcome in outcomes]
+
+
+def own_gpu():
+    """This rank's card. Ranks share cards only under `--share-gpu`, where NCCL must take them for hosts."""
+    rank, cards = dist.get_rank(), torch.cuda.device_count()
+    if dist.get_world_size() > cards:
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % cards)
+    return torch.device("cuda", rank % cards)
+
+
+def _rank_main(rank, size, folder, environment, function, args):
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    try:
+        result = function(*args), None
+    except BaseException:
+        result = None, traceback.format_exc()
+    torch.save(result, folder / str(rank))

@@ -1,0 +1,109 @@
+"""Random layers and batches, and the right answer in float64, written apart from the product's arithmetic."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from rtp_llm_mori import ExpertWeights
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+FORMATS = (*DTYPES, "mxfp4", "fp8_block", "fp8_channel")
+E2M1 = [sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+
+
+def activation_dtype(format):
+    return DTYPES.get(format, torch.bfloat16)
+
+
+def tolerance(format):
+    """For `row_error`. FP8 executors may quantise activations."""
+    return {"fp32": 1e-5, "fp16": 4e-3, "fp8_block": 1e-1, "fp8_channel": 1e-1}.get(format, 2e-2)
+
+
+def random_weights(config, format="bf16", bias=False, seed=0):
+    """All of a layer's experts, on the CPU."""
+    generator = torch.Generator().manual_seed(seed)
+    experts, parts = config.expert_num, {}
+    hidden, inner = config.hidden_size, config.intermediate_size
+    for name, halves, rows, columns in (("gate_up", 2, inner, hidden), ("down", 1, hidden, inner)):
+        shape = (experts, halves * rows)
+        values = torch.randn(*shape, columns, generator=generator)
+        if format in DTYPES:
+            parts[name] = (values / columns**0.5).to(DTYPES[format])
+        elif format == "mxfp4":
+            parts[name] = torch.randint(256, (*shape, columns // 2), generator=generator).byte()
+            middle = 125 - round(math.log2(columns) / 2)
+            scale = torch.randint(middle - 1, middle + 2, (*shape, columns // 32), generator=generator)
+            parts[f"{name}_scale"] = scale.byte()
+        else:
+            blocks = (halves * math.ceil(rows / 128), math.ceil(columns / 128))
+            scale = torch.rand(experts, *(blocks if format == "fp8_block" else (shape[1], 1)), generator=generator)
+            parts[name] = (values * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+            parts[f"{name}_scale"] = (scale + 0.5) / 64 / columns**0.5
+        if bias:
+            parts[f"{name}_bias"] = torch.randn(shape, generator=generator).to(activation_dtype(format))
+    return ExpertWeights(**parts)
+
+
+def shard(weights, experts, device="cpu"):
+    span = slice(experts[0], experts[-1] + 1) if len(experts) else slice(0)
+    return ExpertWeights(**{name: part[span].to(device) for name, part in weights.tensors().items()})
+
+
+def random_batch(config, tokens, dtype=torch.bfloat16, seed=0, device="cpu"):
+    """Tokens, weights and ids, with repeated and negative ids among them."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(tokens, config.hidden_size, generator=generator).to(dtype)
+    weights = torch.rand(tokens, config.moe_k, generator=generator) + 0.1
+    ids = torch.randint(-2, config.expert_num, (tokens, config.moe_k), generator=generator)
+    return x.to(device), weights.to(device), ids.to(device)
+
+
+def dense(weights, name, expert):
+    values, scale = getattr(weights, name)[expert], getattr(weights, f"{name}_scale")
+    if scale is None:
+        return values.double()
+    scale = scale[expert].double()
+    if values.dtype == torch.uint8:
+        codes = torch.stack([values & 15, values >> 4], -1).flatten(1).long()
+        return scale.new_tensor(E2M1)[codes] * torch.exp2(scale - 127).repeat_interleave(32, 1)
+    if len(scale) == len(values):
+        return values.double() * scale.view(len(values), -1)
+    halves = 2 if name == "gate_up" else 1
+    blocks = scale.repeat_interleave(128, 0).repeat_interleave(128, 1).unflatten(0, (halves, -1))
+    return values.double() * blocks[:, : len(values) // halves, : values.shape[1]].flatten(0, 1)
+
+
+def gated(config, gate, up):
+    limit = config.swiglu_limit or (7 if config.activation == "gpt_oss" else math.inf)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if config.activation == "gpt_oss":
+        return gate * torch.sigmoid(config.swiglu_alpha * gate) * (up + 1)
+    if config.activation == "gelu_tanh":
+        return F.gelu(gate, approximate="tanh") * up
+    return getattr(F, config.activation)(gate) * up
+
+
+def reference(config, weights, x, topk_weights, topk_ids, first_expert=0):
+    """The sum over the experts in `weights`, whose global ids start at `first_expert`."""
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(len(weights.gate_up)):
+        rows, slots = (topk_ids == first_expert + expert).nonzero(as_tuple=True)
+        if not len(rows):
+            continue
+        gate_up = x[rows].double() @ dense(weights, "gate_up", expert).T
+        if weights.gate_up_bias is not None:
+            gate_up += weights.gate_up_bias[expert]
+        y = gated(config, *gate_up.chunk(2, 1)) @ dense(weights, "down", expert).T
+        if weights.down_bias is not None:
+            y += weights.down_bias[expert]
+        out.index_add_(0, rows, y * topk_weights[rows, slots, None])
+    return out
+
+
+def row_error(out, expected):
+    """The worst row's error, relative to that row. NaN, which fails any comparison, if `out` holds one."""
+    assert out.shape == expected.shape
+    errors = (out.to(expected) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return errors.max().item() if len(out) else 0.0
