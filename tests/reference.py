@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from rtp_llm_mori import ExpertWeights
+from rtp_llm_mori.formats import DENSE_FORMATS, Format
+from rtp_llm_mori.reference import RandomLayer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 FORMATS = (*DTYPES, "mxfp4", "fp8_block", "fp8_channel")
@@ -23,27 +25,7 @@ def tolerance(format):
 
 def random_weights(config, format="bf16", bias=False, seed=0):
     """All of a layer's experts, on the CPU."""
-    generator = torch.Generator().manual_seed(seed)
-    experts, parts = config.expert_num, {}
-    hidden, inner = config.hidden_size, config.intermediate_size
-    for name, halves, rows, columns in (("gate_up", 2, inner, hidden), ("down", 1, hidden, inner)):
-        shape = (experts, halves * rows)
-        values = torch.randn(*shape, columns, generator=generator)
-        if format in DTYPES:
-            parts[name] = (values / columns**0.5).to(DTYPES[format])
-        elif format == "mxfp4":
-            parts[name] = torch.randint(256, (*shape, columns // 2), generator=generator).byte()
-            middle = 125 - round(math.log2(columns) / 2)
-            scale = torch.randint(middle - 1, middle + 2, (*shape, columns // 32), generator=generator)
-            parts[f"{name}_scale"] = scale.byte()
-        else:
-            blocks = (halves * math.ceil(rows / 128), math.ceil(columns / 128))
-            scale = torch.rand(experts, *(blocks if format == "fp8_block" else (shape[1], 1)), generator=generator)
-            parts[name] = (values * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
-            parts[f"{name}_scale"] = (scale + 0.5) / 64 / columns**0.5
-        if bias:
-            parts[f"{name}_bias"] = torch.randn(shape, generator=generator).to(activation_dtype(format))
-    return ExpertWeights(**parts)
+    return RandomLayer(config, Format(format), bias=bias, seed=seed).weights(range(config.expert_num))
 
 
 def shard(weights, experts, device="cpu"):
@@ -53,11 +35,7 @@ def shard(weights, experts, device="cpu"):
 
 def random_batch(config, tokens, dtype=torch.bfloat16, seed=0, device="cpu"):
     """Tokens, weights and ids, with repeated and negative ids among them."""
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(tokens, config.hidden_size, generator=generator).to(dtype)
-    weights = torch.rand(tokens, config.moe_k, generator=generator) + 0.1
-    ids = torch.randint(-2, config.expert_num, (tokens, config.moe_k), generator=generator)
-    return x.to(device), weights.to(device), ids.to(device)
+    return RandomLayer(config, DENSE_FORMATS[dtype], torch.device(device)).batch(tokens, seed)
 
 
 def dense(weights, name, expert):
