@@ -1,0 +1,49 @@
+# make demo, make test and make lint each set up .venv for themselves.
+PYTHON ?= python3
+TORCH ?= torch
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PYTEST_ARGS ?= -n 2
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+SOURCES := pyproject.toml setup.py $(wildcard cpp/*.cc cpp/*.h bindings/*.cc)
+
+.PHONY: demo test lint install torch
+
+demo: install
+	$(BIN)/rtp-llm-mori generate --model $(MODEL) --ep_size 2 --max_new_tokens 48 \
+	  --device $$($(BIN)/python -c 'import torch; print("cuda" if torch.cuda.device_count() >= 2 else "cpu")') \
+	  --prompt "What is the capital of France?" --prompt "Explain a mixture of experts in one sentence."
+
+test: install .venv/.dev .venv/mori
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/.package
+
+# A torch that $(PYTHON) already has, such as a container's ROCm build, stays in use through a .pth file.
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(PYTHON) -c 'import importlib.util as u; s = u.find_spec("torch"); s and print(f"import site; site.addsitedir({s.origin.rsplit(chr(47), 2)[0]!r})")' \
+	  > "$$($@ -c 'import site; print(site.getsitepackages()[0])')/existing_torch.pth"
+
+torch: | $(BIN)/python
+	$(PIP) "$(TORCH)"
+
+.venv/.package: $(SOURCES) | torch
+	$(PIP) --editable .
+	touch $@
+
+# A CPU torch brings no Triton, and the tests interpret and compile the kernels.
+.venv/.dev: .venv/.package
+	$(PIP) --editable ".[dev]"
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.9.0
+	touch $@
+
+# The tests run MoRI's released Python layer over a double, so any machine can use this wheel.
+.venv/mori: | $(BIN)/python
+	$(PIP) --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux_2_39_x86_64 --target $@ amd-mori==1.2.4

@@ -1,0 +1,4 @@
+"""Only documentation tools read these targets."""
+
+def bzl_library(**_attributes):
+    pass

@@ -1,0 +1,6 @@
+cc_library(
+    name = "cpp",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//bindings:__pkg__"],
+)
