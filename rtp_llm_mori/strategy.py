@@ -6,18 +6,23 @@ from importlib.metadata import entry_points
 from typing import TypeVar
 
 from rtp_llm_mori.case import Case
+from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
+from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter
 from rtp_llm_mori.wire import Wire
 
 Part = TypeVar("Part", type[Router], type[Executor])
 
 # Best first. Those that other packages add come before these.
-ROUTERS: tuple[type[Router], ...] = (LocalRouter, TorchDistributedRouter)
-EXECUTORS: tuple[type[Executor], ...] = (TorchExperts,)
+ROUTERS: tuple[type[Router], ...] = (LocalRouter, MoriEpIntranodeRouter, MoriEpInternodeRouter, TorchDistributedRouter)
+EXECUTORS: tuple[type[Executor], ...] = (
+    *AITER_EXECUTORS,
+    TorchExperts,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Strategy:
 def choose(case: Case) -> Strategy:
     router, router_refusals = _first("router", case.config.router, router_verdicts(case))
     executor, executor_refusals = _first("executor", case.config.executor, executor_verdicts(case))
+    needed, card = router.buffer_bytes(case) + executor.scratch_bytes(case), case.hardware.memory
+    if card and needed > card:
+        raise ValueError(
+            f"max_tokens_per_rank {case.config.max_tokens_per_rank} on {case.placement.ep_size} ranks needs "
+            f"{needed / 2**30:.1f} GiB of buffers, and the card has {card / 2**30:.1f} GiB; lower it"
+        )
     wire = Wire.choose(case, executor.input_quantization(case))
     return Strategy(router, executor, wire, (*router_refusals, *executor_refusals))
 
@@ -56,8 +67,13 @@ def router_verdicts(case: Case) -> dict[type[Router], str | None]:
 
 
 def executor_verdicts(case: Case) -> dict[type[Executor], str | None]:
-    """Every executor, best first, with its reason if it declines."""
-    return {executor: executor.declines(case) for executor in (*_plugins("executors"), *EXECUTORS)}
+    """Every executor, best first, with its reason if it declines. A family speaks through its member for the format."""
+    every = (*_plugins("executors"), *EXECUTORS)
+    verdicts = {executor: executor.declines(case) for executor in every if case.format in executor.formats}
+    for executor in every:
+        if all(executor.name != other.name for other in verdicts):
+            verdicts[executor] = f"{executor.name} does not run {case.format.value} weights."
+    return verdicts
 
 
 @cache

@@ -1,0 +1,93 @@
+"""How one MoRI op is configured, and how much of the heap it takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.formats import FP8_BLOCK, MX_BLOCK, Quantization
+
+MIB = 1 << 20
+WAVE = 64  # threads in a warp
+
+
+@dataclass(frozen=True)
+class Buffers:
+    case: Case
+    wire: Quantization | None
+
+    @property
+    def nodes(self) -> int:
+        return len(self.case.ranks_per_node)
+
+    @property
+    def kernel(self) -> str:
+        return "InterNodeV1" if self.nodes > 1 else "IntraNode"
+
+    @property
+    def zero_copy(self) -> bool:
+        """InterNodeV1 always copies what it combines."""
+        return self.nodes == 1
+
+    @property
+    def capacity(self) -> int:
+        """InterNodeV1 hands out slots a warp at a time, and would overrun a partial last one."""
+        tokens = self.case.config.max_tokens_per_rank
+        return -(-tokens // WAVE) * WAVE if self.nodes > 1 else tokens
+
+    @property
+    def dispatch_dtype(self) -> torch.dtype:
+        """Dispatch only copies, so any dtype of the right size that MoRI has a kernel for will do."""
+        if self.wire:
+            return self.case.fp8_dtype
+        return torch.bfloat16 if self.case.dtype == torch.float16 else self.case.dtype
+
+    @property
+    def combine_dtype(self) -> torch.dtype:
+        """Combine adds, and has no kernel for float16."""
+        return torch.float32 if self.case.dtype == torch.float16 else self.case.dtype
+
+    @property
+    def scales(self) -> tuple[int, int]:
+        """How many a token has, and the bytes in each."""
+        hidden = self.case.config.hidden_size
+        return {
+            None: (0, 0),
+            Quantization.FP8_TOKEN: (1, 4),
+            Quantization.FP8_BLOCK: (-(-hidden // FP8_BLOCK), 4),
+            Quantization.MXFP4: (hidden // MX_BLOCK, 1),
+        }[self.wire]
+
+    @property
+    def heap_bytes(self) -> int:
+        """What EpDispatchCombineHandle allocates, in whole MiB."""
+        config, placement, tokens = self.case.config, self.case.placement, self.capacity
+        rows, (scale_count, scale_size) = placement.ep_size * tokens, self.scales
+        token, scale = config.hidden_size * self.combine_dtype.itemsize, scale_count * scale_size
+        packet = token + 8 * config.moe_k + 4 + scale
+        each_row = packet + token + 20 * config.moe_k + 2 * scale + 4 * placement.most_per_rank + 8
+        staging = (3 * self.nodes + 1) * tokens * packet if self.nodes > 1 else 0
+        # The extra MiB covers signal buffers and alignment.
+        return (-(-(rows * each_row + tokens * token + staging) // MIB) + 1) * MIB
+
+    def op_config(self) -> Any:
+        import mori.ops
+
+        config, placement, ranks_here = self.case.config, self.case.placement, self.case.ranks_per_node[0]
+        return mori.ops.EpDispatchCombineConfig(
+            data_type=self.dispatch_dtype,
+            rank=placement.rank,
+            world_size=placement.ep_size,
+            hidden_dim=config.hidden_size,
+            scale_dim=self.scales[0],
+            scale_type_size=self.scales[1],
+            max_token_type_size=self.combine_dtype.itemsize,
+            max_num_inp_token_per_rank=self.capacity,
+            num_experts_per_rank=placement.most_per_rank,
+            num_experts_per_token=config.moe_k,
+            use_external_inp_buf=not self.zero_copy,
+            kernel_type=getattr(mori.ops.EpDispatchCombineKernelType, self.kernel),
+            # IntraNode ignores this, yet aborts unless it is a power of two that divides the ranks.
+            gpu_per_node=ranks_here & -ranks_here,
+        )

@@ -1,0 +1,59 @@
+"""Whether the installed MoRI can be used."""
+
+import inspect
+import os
+import re
+from functools import reduce
+
+TESTED_VERSION = "1.2.4"
+_INSTALL = f"pip install amd-mori=={TESTED_VERSION}"
+_GEOMETRY = ("block_num", "rdma_block_num", "warp_per_block")
+
+# What this package uses, with the keywords that it passes.
+_API = {
+    "ops.EpDispatchCombineConfig": ("max_token_type_size", "use_external_inp_buf", "kernel_type", "gpu_per_node"),
+    "ops.EpDispatchCombineKernelType.InterNodeV1": (),
+    "ops.EpDispatchCombineOp.dispatch": ("input", "weights", "scales", "indices", *_GEOMETRY),
+    "ops.EpDispatchCombineOp.combine": ("input", "weights", "indices", *_GEOMETRY),
+    "ops.EpDispatchCombineOp.get_registered_combine_input_buffer": (),
+    "ops.dispatch_combine.warmup_jit_kernels": (),
+    "ops.tuning_config.TuningConfigManager.lookup": ("zero_copy", "quant_type", "topk"),
+    "shmem.shmem_init_attr": (),
+    "shmem.shmem_malloc": (),
+    "shmem.api._shmem_module_loaded_gpus": (),
+}
+
+
+def why_unusable() -> str | None:
+    """Why MoRI cannot be used in this process, as a sentence, or None if it can. It touches no device."""
+    try:
+        import mori.ops  # `import mori` alone succeeds even without ROCm
+        import mori.shmem
+    except (ImportError, OSError) as error:
+        return f"MoRI does not load ({error}); it needs ROCm, AMD GPUs and `{_INSTALL}`."
+    found = version()
+    if _release(found) and _release(found) < _release(TESTED_VERSION):
+        return f"MoRI {found} is too old; run `{_INSTALL}`."
+    if missing := [name for name, keywords in _API.items() if not _provides(mori, name, keywords)]:
+        return f"MoRI {found} lacks or has changed mori.{', mori.'.join(missing)}; run `{_INSTALL}`."
+    if (allocator := os.environ.get("MORI_EP_COMM", "").strip().lower()) not in ("", "shmem"):
+        return f"MORI_EP_COMM is {allocator}, and only MoRI's shmem heap is supported; unset it."
+    return None
+
+
+def version() -> str:
+    import mori
+
+    return getattr(mori, "__version__", "unknown")
+
+
+def _release(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)[:3]]
+
+
+def _provides(mori: object, name: str, keywords: tuple[str, ...]) -> bool:
+    try:
+        found = reduce(getattr, name.split("."), mori)
+    except AttributeError:
+        return False
+    return not keywords or (callable(found) and set(keywords) <= set(inspect.signature(found).parameters))

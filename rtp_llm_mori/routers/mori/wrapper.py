@@ -1,0 +1,240 @@
+"""MoRI's symmetric heap: one for the process, started by the first router and ended at exit."""
+
+import atexit
+import logging
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rtp_llm_mori.peers import PeerError, Peers, describe
+from rtp_llm_mori.routers.mori import library
+from rtp_llm_mori.routers.mori.buffers import MIB, Buffers
+from rtp_llm_mori.routers.mori.geometry import MODE_VARIABLE
+
+_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SIZE_VARIABLE = "MORI_SHMEM_HEAP_SIZE"
+_SPARE = 1024 * MIB  # for later routers, since a heap cannot grow
+_GRACE_S = 5.0  # how long an exit after an error waits for the device
+
+
+class _Lease(NamedTuple):
+    op: Any
+    peers: Peers
+    size: int
+
+
+class MoriEPWrapper:
+    """Owns the heap and every op on it.
+
+    A rank finds a peer's buffer at the offset of its own, so all ranks must allocate and free alike.
+    An op frees its buffers when its last reference goes, so routers get only weak ones.
+    """
+
+    def __init__(self) -> None:
+        self._owner: tuple[list[int], torch.device] | None = None  # the global ranks, and this one's device
+        self._started_here = False
+        self._leases: list[_Lease] = []
+        self._opened = 0
+        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def open(self, buffers: Buffers, peers: Peers) -> Any:
+        """A new op. Collective: MoRI makes every process of the job wait here for all the others."""
+        import mori.ops
+
+        device, config = buffers.case.hardware.device, buffers.op_config()
+        owner = (dist.get_process_group_ranks(peers.group) if peers.group else [0], device)
+        with peers.together("preparing MoRI"):
+            running = self._is_running_for(owner, peers)
+            size = None if running else _heap_size(buffers)
+            if mori.ops.dispatch_combine.warmup_jit_kernels(config.kernel_type) is None:
+                raise RuntimeError("MoRI could not compile its kernels; it needs ROCm's hipcc (see its warning above)")
+            self._reclaim(device, peers.timeout_s)
+        state = {"MoRI's version": library.version(), "whether MoRI's heap has started": running}
+        peers.agree("MoRI's heap", state | {SIZE_VARIABLE: size, "the MoRI routers still open": sorted(self._alive)})
+        if size:
+            self._start(size, device, peers)
+        if self._owner is None:
+            self._owner = owner
+            atexit.register(self._shut_down, device)
+            if peers.rank == 0 and (found := library.version()) != library.TESTED_VERSION:
+                _log.warning(f"MoRI {found} is untested (only {library.TESTED_VERSION} is); run `rtp-llm-mori check`")
+        with peers.together("finding room in MoRI's heap"):
+            self._check_room(buffers)
+        # In AUTO mode an op would ignore the geometry that it is given.
+        with _environment(MODE_VARIABLE, "MANUAL"):
+            op = _collectively("building MoRI's buffers", lambda: mori.ops.EpDispatchCombineOp(config), device, peers)
+        self._leases.append(_Lease(op, peers, buffers.heap_bytes))
+        self._opened += 1
+        self._alive[self._opened] = op
+        return weakref.proxy(op)
+
+    def release(self, peers: Peers) -> None:
+        """Free one factory's ops. No rank may be using them."""
+        self._leases = [lease for lease in self._leases if lease.peers is not peers]
+
+    def _is_running_for(self, owner: tuple[list[int], torch.device], peers: Peers) -> bool:
+        import mori.shmem
+
+        if self._owner and self._owner != owner:
+            raise ValueError(
+                f"MoRI's heap serves ranks {self._owner[0]} on {self._owner[1]} and a process has only one, "
+                f"so it cannot serve ranks {owner[0]} on {owner[1]}; use the same group, or turn use_mori_ep off"
+            )
+        if not _is_running():
+            if self._owner:
+                raise RuntimeError("MoRI's heap has been finalised, and cannot safely start twice in one process")
+            return False
+        rank, size = mori.shmem.shmem_mype(), mori.shmem.shmem_npes()
+        if (rank, size) != (peers.rank, peers.size):
+            raise ValueError(
+                f"the host started MoRI's heap as rank {rank} of {size}, and this factory is rank {peers.rank} "
+                f"of {peers.size}; give the factory the group that the heap was started with"
+            )
+        return True
+
+    def _reclaim(self, device: torch.device, timeout_s: float) -> None:
+        """Free what factories that ended in an error left behind."""
+        if ended := [lease.peers for lease in self._leases if lease.peers.ended]:
+            if not _settles(device, timeout_s):
+                raise RuntimeError("a MoRI kernel of an earlier factory still waits for a lost rank; restart the job")
+            for peers in ended:
+                self.release(peers)
+
+    def _start(self, size: int, device: torch.device, peers: Peers) -> None:
+        import mori.shmem
+
+        with peers.together("making MoRI's unique id"):
+            mine = mori.shmem.shmem_get_unique_id().hex() if peers.rank == 0 else None
+        unique_id = bytes.fromhex(peers.exchange("MoRI's unique id", mine)[0])
+
+        def start() -> None:
+            if mori.shmem.shmem_init_attr(mori.shmem.MORI_SHMEM_INIT_WITH_UNIQUEID, peers.rank, peers.size, unique_id):
+                # MoRI would now pass for running, and crash when asked its rank.
+                mori.shmem.api._shmem_module_loaded_gpus.clear()
+                raise RuntimeError("MoRI's heap did not start; set MORI_SOCKET_IFNAME to an interface all ranks share")
+
+        with _environment(SIZE_VARIABLE, str(size)):
+            _collectively("starting MoRI's heap", start, device, peers)
+        self._started_here = True
+
+    def _check_room(self, buffers: Buffers) -> None:
+        """An op that finds no room ends the process, whereas this allocation only fails."""
+        import mori.shmem
+
+        if address := mori.shmem.shmem_malloc(buffers.heap_bytes):
+            mori.shmem.shmem_free(address)
+            return
+        held = sum(lease.size for lease in self._leases)
+        host = "" if self._started_here else ", plus what the host keeps there, before the host starts the heap"
+        raise ValueError(
+            f"MoRI's heap has no room for another {buffers.heap_bytes // MIB} MiB, and cannot grow; "
+            f"{_advice(held + buffers.heap_bytes)}{host}"
+        )
+
+    def _shut_down(self, device: torch.device) -> None:
+        import mori.shmem
+
+        # Freeing an op or the heap waits for the device, and a kernel that has lost its peer never ends.
+        waits = [_GRACE_S if lease.peers.ended else lease.peers.timeout_s for lease in self._leases]
+        if waits and not _settles(device, min(waits)):
+            _log.critical("a MoRI kernel still waits for a lost rank, so this process ends without cleaning up")
+            os._exit(1)
+        with _selected(device):
+            self._leases.clear()
+            if self._started_here and _is_running():
+                mori.shmem.shmem_finalize()
+
+
+HEAP = MoriEPWrapper()
+
+
+def _is_running() -> bool:
+    """MoRI's Python API has no query for this, and those it has crash before the heap starts."""
+    import mori.shmem
+
+    return bool(mori.shmem.api._shmem_module_loaded_gpus)
+
+
+def _heap_size(buffers: Buffers) -> int:
+    """For a heap that has yet to start: the user's size, or else what this op needs and some to spare."""
+    size, device = buffers.heap_bytes + _SPARE, buffers.case.hardware.device
+    if text := os.environ.get(SIZE_VARIABLE):
+        if not (parts := re.fullmatch(r"(\d+)(?:([KMG])(?:I?B)?)?", text.strip().upper())):
+            raise ValueError(f"{SIZE_VARIABLE} is {text!r}; give a whole number of bytes, K, M or G, such as 6G")
+        size = int(parts[1]) * 1024 ** " KMG".index(parts[2] or " ")
+        if size < buffers.heap_bytes + MIB:
+            raise ValueError(f"{SIZE_VARIABLE} is {text}, which is too small; {_advice(buffers.heap_bytes)}")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # MoRI cannot use what torch has cached
+        if size > (free := torch.cuda.mem_get_info(device)[0]):
+            raise ValueError(
+                f"MoRI's heap would take {size // MIB} MiB and {device} has {free // MIB} MiB free; "
+                f"{_advice(buffers.heap_bytes)} and no more than is free"
+            )
+    return size
+
+
+def _advice(needed: int) -> str:
+    """MoRI keeps a little of the heap for itself."""
+    return f"lower max_tokens_per_rank, or set {SIZE_VARIABLE} to at least {needed // MIB + 1}M"
+
+
+def _collectively(doing: str, work: Callable[[], T], device: torch.device, peers: Peers) -> T:
+    """MoRI's own waits know nothing of `timeout_s`, and a rank that fails in one cannot tell the others."""
+    try:
+        outcome = _attempt(work, device, peers.timeout_s)
+        if not outcome.done():
+            raise PeerError(
+                f"{doing} did not finish in timeout_s ({peers.timeout_s:g} s): a rank has died or stopped, or is not "
+                "building a MoRI layer; every process of the job must, whichever group it is in"
+            )
+        return outcome.result()
+    except BaseException as error:
+        peers.leave(describe(error))
+        raise
+
+
+def _settles(device: torch.device, timeout_s: float) -> bool:
+    return _attempt(torch.get_device_module(device).synchronize, device, timeout_s).done()
+
+
+def _attempt(work: Callable[[], T], device: torch.device, timeout_s: float) -> Future[T]:
+    """On a daemon thread, which can be left behind if the work never returns."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            with _selected(device):
+                outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="rtp_llm_mori MoRI", daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    return outcome
+
+
+def _selected(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
