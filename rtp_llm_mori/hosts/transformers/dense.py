@@ -1,0 +1,70 @@
+"""Loading everything but the routed experts, through the host's own loader."""
+
+import re
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+
+from rtp_llm_mori.hosts.transformers.checkpoint import Matrix, Stored, some
+
+
+@dataclass
+class _Unread:
+    """The host indexes it, as it would a safetensors slice, when it wants the values."""
+
+    stored: Stored
+    dtype: torch.dtype
+    device: torch.device
+    lock: threading.Lock  # the host reads on several threads, and expanding takes float32 scratch
+
+    def __getitem__(self, index: Any) -> Tensor:
+        with self.lock:
+            if self.stored.scale is None:
+                return self.stored.read().to(self.device)[index]
+            matrix = Matrix(*(part.to(self.device) for part in self.stored.read_matrix() if part is not None))
+            values = matrix.dequantized().to(self.dtype)
+            if not values.isfinite().all():
+                raise ValueError(f"{self.stored.name} or its scale holds NaN or an infinity; the checkpoint is damaged")
+            return values[index]
+
+
+def load_dense(model: Any, tensors: dict[str, Stored], device: torch.device) -> None:
+    """Fill a skeleton whose experts are gone. Quantised layers are multiplied by their scales."""
+    dtype, lock = model.config.dtype, threading.Lock()
+    unread = {
+        name: _Unread(stored, dtype, device, lock)
+        for name, stored in tensors.items()
+        if not _predicts_further_tokens(name, model.config.get_text_config())
+    }
+    # These are the two stages of the host's `from_pretrained`, which cannot be given a ready skeleton.
+    how = LoadStateDictConfig(
+        device_map={"": device},
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        weight_mapping=get_model_conversion_mapping(model),
+    )
+    outcome, _ = model._load_pretrained_model(model, unread, None, how)
+    if outcome.mismatched_keys:
+        name, stored, wanted = min(outcome.mismatched_keys)
+        raise ValueError(f"{name} has shape {list(stored)} in the checkpoint, and its config says {list(wanted)}")
+    if outcome.conversion_errors:
+        raise ValueError(f"the checkpoint's tensors for {some(outcome.conversion_errors)} do not fit together")
+    outcome = model._finalize_model_loading(model, how, outcome)
+    if outcome.unexpected_keys:
+        raise ValueError(f"the model has no use for {some(outcome.unexpected_keys)}; check its config.json")
+    if outcome.missing_keys:
+        raise ValueError(f"the checkpoint lacks {some(outcome.missing_keys)}")
+
+
+def _predicts_further_tokens(name: str, config: Any) -> bool:
+    """Multi-token prediction, for speculative decoding, is stored under `mtp` or as layers past the last."""
+    if re.match(r"(model\.)?mtp(_layers)?\.", name):
+        return True
+    layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
+    extra = getattr(config, "num_nextn_predict_layers", 0) or 0
+    return bool(layer and extra and 0 <= int(layer[1]) - config.num_hidden_layers < extra)

@@ -1,0 +1,158 @@
+"""`from_pretrained`: a Transformers model whose experts are sharded over the ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers.utils import logging
+
+from rtp_llm_mori.config import MoeConfig
+from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.hosts.transformers.checkpoint import check_scaled, list_tensors
+from rtp_llm_mori.hosts.transformers.dense import load_dense
+from rtp_llm_mori.hosts.transformers.experts import claim_experts
+from rtp_llm_mori.hosts.transformers.patience import patiently
+from rtp_llm_mori.hosts.transformers.scheme import Scheme
+from rtp_llm_mori.hosts.transformers.skeleton import build_skeleton
+from rtp_llm_mori.hosts.transformers.source import Source
+from rtp_llm_mori.hosts.transformers.stepping import drain_after_generate, step_each_forward
+from rtp_llm_mori.hosts.transformers.survey import experts_modules, model_fields
+from rtp_llm_mori.layer import FusedMoe
+from rtp_llm_mori.peers import Peers
+
+
+class ShardedExperts(nn.Module):
+    """Takes the place of the host's experts module."""
+
+    moe: FusedMoe
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.moe(hidden_states, top_k_weights, top_k_index)
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str = "auto",
+    device: torch.device | str | int | None = None,
+    quantize: str | None = None,
+    group: dist.ProcessGroup | None = None,
+    **fields: Any,
+) -> Any:
+    """Load a model from a folder or the Hub. Every rank of `group` calls this, and reads only its own experts.
+
+    `device` defaults to the current GPU, or else the CPU. `quantize="mxfp4"` quantises the experts as they
+    are read. The other keywords are `MoeConfig` fields. The factory is `model.moe_factory`.
+    """
+    with _preparing_together(group, fields):
+        options, device = MoeConfig.from_env(**fields), _device(device)
+        source = Source(name_or_path)
+        model, scheme = build_skeleton(source, dtype)
+        modules = experts_modules(model)
+        if not modules:
+            raise ValueError(
+                f"{source.name} is a {type(model).__name__}, which is dense or does not use Transformers' "
+                "standard experts module; pass a mixture-of-experts model that does"
+            )
+        config = _configure(options, fields, model_fields(modules), model.config.dtype, scheme)
+        _check_quantization(quantize, scheme, config, device)
+
+    with ExitStack() as on_failure:
+        factory = on_failure.enter_context(FusedMoeFactory(config, group))
+        _load_weights(model, modules, source, scheme, factory, device, bool(quantize))
+        on_failure.pop_all()
+    model.moe_factory = factory
+    model.save_pretrained = _refuse_saving
+    step_each_forward(model, modules, factory)
+    drain_after_generate(model, factory)
+    return model.requires_grad_(False)
+
+
+@contextmanager
+def _preparing_together(group: dist.ProcessGroup | None, fields: dict[str, Any]) -> Iterator[None]:
+    """There is no factory before the model's shape is known, and yet one rank's error must reach all."""
+    timeout_s = MoeConfig().timeout_s
+    with suppress(TypeError, ValueError):  # the block raises it again, for all to hear
+        timeout_s = MoeConfig.from_env(**fields).timeout_s
+    peers = Peers(group, timeout_s)
+    try:
+        with patiently(peers, "reading the model's config"):
+            yield
+    finally:
+        peers.leave("it has read the model's config")
+
+
+def _device(asked: torch.device | str | int | None) -> torch.device:
+    if asked is None:
+        asked = "cuda" if torch.cuda.is_available() else "cpu"
+    with suppress(RuntimeError, TypeError):
+        device = torch.device(asked)
+        if device.type == "cpu":
+            return torch.device("cpu")
+        if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
+            return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    raise ValueError(
+        f"device is {asked!r}; pass cpu, or one of this machine's {torch.cuda.device_count()} GPUs as cuda:N"
+    )
+
+
+def _configure(
+    options: MoeConfig, given: dict[str, Any], found: dict[str, Any], dtype: torch.dtype, scheme: Scheme
+) -> MoeConfig:
+    found = found | {"activation_dtype": str(dtype).removeprefix("torch.")}
+    for name in given.keys() & found.keys():
+        if getattr(options, name) != found[name]:
+            raise ValueError(f"{name} is {given[name]!r} and the model's is {found[name]!r}; leave it out")
+    asks_for_fp4 = scheme == Scheme("mxfp4", "mxfp4")
+    return options.replace(**found, fp4_activations=given.get("fp4_activations", asks_for_fp4))
+
+
+def _check_quantization(quantize: str | None, scheme: Scheme, config: MoeConfig, device: torch.device) -> None:
+    if quantize is not None and str(quantize).lower() != "mxfp4":
+        raise ValueError(f"quantize is {quantize!r}; pass 'mxfp4', or None to keep the checkpoint's format")
+    if quantize and scheme.experts == "fp8":
+        raise ValueError("quantize needs unquantised weights, and this checkpoint is FP8; leave it out")
+    if scheme == Scheme("fp8", None) and device.type == "cuda" and config.executor.lower() != "torch":
+        raise ValueError(
+            "this checkpoint has FP8 weights for unquantised activations (its input_tensors is null), and the GPU "
+            "kernels would quantise them to FP8; use a checkpoint made for that, or set executor to torch"
+        )
+
+
+def _load_weights(
+    model: Any,
+    modules: dict[str, Any],
+    source: Source,
+    scheme: Scheme,
+    factory: FusedMoeFactory,
+    device: torch.device,
+    to_mxfp4: bool,
+) -> None:
+    peers = factory.peers
+    with patiently(peers, "loading the dense layers"):
+        tensors = list_tensors(source.weight_files(), quantized=scheme != Scheme())
+        check_scaled(tensors.values())
+        layers = claim_experts(model, modules, tensors)
+        for path in modules:
+            model.set_submodule(path, ShardedExperts().eval())
+        load_dense(model, tensors, device)
+    quiet = peers.rank > 0 or not logging.is_progress_bar_enabled()
+    for layer in tqdm(layers, "Loading experts", unit="layer", disable=quiet):
+        with patiently(peers, f"reading {layer.path}"):
+            weights = layer.read(factory.local_experts, model.config.dtype, device)
+            if to_mxfp4 and weights.gate_up_scale is None:
+                weights = weights.to_mxfp4()
+        try:
+            model.get_submodule(layer.path).moe = factory.create(weights)
+        except ValueError as error:
+            raise ValueError(f"{layer.path}: {error}") from None
+        del weights  # an executor that repacks them has its own copy
+
+
+def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("this model holds one rank's experts, repacked, so it cannot be saved; copy its checkpoint")

@@ -1,0 +1,36 @@
+"""What commands need around a model: its tokenizer, and libraries that keep quiet."""
+
+import threading
+import warnings
+from typing import Any
+
+import huggingface_hub
+import transformers
+from tqdm import tqdm
+
+from rtp_llm_mori.hosts.transformers.patience import patiently
+from rtp_llm_mori.peers import describe
+
+
+def quiet_libraries(show_progress: bool) -> None:
+    """For a process that a command owns. Every rank would otherwise repeat each notice and bar."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    huggingface_hub.logging.set_verbosity_error()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leave behind
+    if not show_progress:
+        transformers.logging.disable_progress_bar()
+
+
+def load_tokenizer(model: Any) -> Any:
+    """The tokenizer of a model from `from_pretrained`. Every rank calls this."""
+    name = model.name_or_path
+    with patiently(model.moe_factory.peers, "loading the tokenizer"):
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=model.config, trust_remote_code=False)
+        except Exception as error:
+            raise ValueError(f"cannot load the tokenizer of {name}: {' '.join(describe(error).split())}") from error
+        # Without its files, a tokenizer loads with nothing but special tokens.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise FileNotFoundError(f"{name} has no tokenizer; put its tokenizer.json beside the weights")
+    return tokenizer

@@ -1,0 +1,108 @@
+"""Each named family, as Transformers saves it, gives stock Transformers' logits."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from rtp_llm_mori import from_pretrained
+from tests.transformers_host.checkpoints import (
+    FAMILIES,
+    edit_config,
+    random_tokens,
+    randomize,
+    read_tensors,
+    small_checkpoint,
+    small_config,
+    stock_model,
+    write_tensors,
+)
+
+
+def assert_same_logits(model, stock):
+    tokens = random_tokens(2, 11)
+    torch.testing.assert_close(model(tokens).logits, stock(tokens).logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_stock(tmp_path, family, shard_size):
+    folder = small_checkpoint(tmp_path, family, shard_size=shard_size)
+    model, stock = from_pretrained(folder, device="cpu", max_tokens_per_rank=7), stock_model(folder)
+    assert type(model) is type(stock)
+    assert not [name for name, _ in model.named_parameters() if ".experts." in name]
+    assert_same_logits(model, stock)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "float16"])
+def test_dense_tensors_get_the_dtypes_that_stock_gives_them(tmp_path, dtype):
+    folder = small_checkpoint(tmp_path, "deepseek_v3")
+    model, stock = from_pretrained(folder, device="cpu", dtype=dtype), stock_model(folder, dtype=dtype)
+    expected = stock.state_dict()
+    torch.testing.assert_close(
+        model.state_dict(), {name: expected[name] for name in model.state_dict()}, atol=0, rtol=0
+    )
+    assert model(random_tokens(1, 3)).logits.dtype == stock.dtype
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "gelu_tanh"),
+        ({"hidden_act": "gelu_new"}, "gelu_tanh"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"hidden_act": "swish"}, "silu"),
+    ],
+)
+def test_the_gate_is_known_by_what_it_computes(tmp_path, changes, expected):
+    folder = small_checkpoint(tmp_path, "mixtral", **changes)
+    model = from_pretrained(folder, device="cpu")
+    assert model.moe_factory.config.activation == expected
+    assert_same_logits(model, stock_model(folder))
+
+
+def multimodal_checkpoint(folder, family, text):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_qwen3_5_as_published_with_a_vision_tower_and_a_draft_layer(tmp_path, stacked):
+    folder = multimodal_checkpoint(tmp_path, "qwen3_5_moe", small_config("qwen3_5_moe_text").to_dict())
+    stock = stock_model(folder)
+    tensors = {name: tensor for name, tensor in read_tensors(folder).items() if ".experts." not in name}
+    assert any(name.startswith("model.visual.") for name in tensors)
+    paths = ("model.language_model.layers.0", "model.language_model.layers.1", "mtp.layers.0")
+    for path, layer in zip(paths, (0, 1, 0), strict=True):
+        gate_up, down = (part.detach().clone() for part in stock.model.layers[layer].mlp.experts.parameters())
+        if stacked:
+            tensors |= {f"{path}.mlp.experts.gate_up_proj": gate_up, f"{path}.mlp.experts.down_proj": down}
+            continue
+        for part, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+            tensors |= {f"{path}.mlp.experts.{e}.{part}_proj.weight": rows.clone() for e, rows in enumerate(stack)}
+    write_tensors(folder, tensors)
+    assert_same_logits(from_pretrained(folder, device="cpu"), stock)
+
+
+def test_qwen3_vl_with_its_transposed_stacks(tmp_path):
+    text = small_config("qwen3_moe", moe_intermediate_size=48).to_dict()
+    text |= {"model_type": "qwen3_vl_moe_text", "rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}}
+    folder = multimodal_checkpoint(tmp_path, "qwen3_vl_moe", text)
+    stock = AutoModelForImageTextToText.from_pretrained(folder)
+    stacks = {name: part.detach().mT for name, part in stock.named_parameters() if ".experts." in name}
+    write_tensors(folder, read_tensors(folder) | stacks)
+    assert_same_logits(from_pretrained(folder, device="cpu"), stock)
+
+
+def test_deepseeks_draft_layer_is_skipped_only_where_the_config_declares_it(tmp_path):
+    folder = small_checkpoint(tmp_path, "deepseek_v3")
+    stock, tensors = stock_model(folder), read_tensors(folder)
+    draft = {name.replace("layers.2.", "layers.3."): part.clone() for name, part in tensors.items() if "s.2." in name}
+    write_tensors(folder, draft | tensors | {"model.layers.3.eh_proj.weight": torch.ones(64, 128)})
+    edit_config(folder, num_nextn_predict_layers=1)
+    assert_same_logits(from_pretrained(folder, device="cpu"), stock)
+    edit_config(folder, num_nextn_predict_layers=0)
+    with pytest.raises(ValueError, match=r"no use for model\.layers\.3\.eh_proj\.weight"):
+        from_pretrained(folder, device="cpu")
