@@ -17,6 +17,7 @@ class Hardware:
     arch: str  # "cpu", "sm_90", "gfx942", ...
     processors: int  # compute units or streaming multiprocessors
     name: str
+    memory: int = 0  # bytes on the card; 0 where it is not one
 
     @property
     def is_amd(self) -> bool:
@@ -29,7 +30,7 @@ def probe(device: torch.device) -> Hardware:
         return Hardware(device, device.type, 1, device.type)
     card = torch.cuda.get_device_properties(device)
     arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return Hardware(device, arch, card.multi_processor_count, card.name)
+    return Hardware(device, arch, card.multi_processor_count, card.name, card.total_memory)
 
 
 @dataclass(frozen=True)

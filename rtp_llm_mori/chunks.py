@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.phases import COMBINE, DISPATCH, EXPERTS, phase
 from rtp_llm_mori.plan import Plan
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.rows import Rows
@@ -21,10 +22,13 @@ def run_chunks(router: Router, executor: Executor, wire: Wire | None, plan: Plan
             span = slice(start, start + size)
             chunk, target = Rows(tokens.x[span], tokens.weights[span], tokens.ids[span]), out[span]
         chunk = Rows(chunk.x.contiguous(), chunk.weights.contiguous(), chunk.ids.contiguous())
-        handle = router.dispatch(wire.encode(chunk) if wire else chunk, size, target)
-        if placement.local and handle.results.shape[0]:
-            rows = wire.decode(handle.rows) if wire else handle.rows
-            executor.run(rows, handle.results, -(-expected_rows * moe_k // placement.ep_size))
-        else:
-            handle.results.zero_()
-        router.combine(handle)
+        with phase(DISPATCH):
+            handle = router.dispatch(wire.encode(chunk) if wire else chunk, size, target)
+        with phase(EXPERTS):
+            if placement.local and handle.results.shape[0]:
+                rows = wire.decode(handle.rows) if wire else handle.rows
+                executor.run(rows, handle.results, -(-expected_rows * moe_k // placement.ep_size))
+            else:
+                handle.results.zero_()
+        with phase(COMBINE):
+            router.combine(handle)

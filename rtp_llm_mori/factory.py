@@ -15,13 +15,13 @@ from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
 from rtp_llm_mori.faults import Faults
 from rtp_llm_mori.formats import DENSE_FORMATS
 from rtp_llm_mori.layer import FusedMoe
-from rtp_llm_mori.link import Link
 from rtp_llm_mori.peers import Peers
 from rtp_llm_mori.placement import Placement
 from rtp_llm_mori.plan import Plan
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.steps import Steps
-from rtp_llm_mori.strategy import Strategy, choose
+from rtp_llm_mori.strategy import Strategy, check_libraries, choose
+from rtp_llm_mori.tensor_parallel import Gather, TpGroup
 from rtp_llm_mori.watchdog import Watchdog
 from rtp_llm_mori.weights import ExpertWeights
 
@@ -30,22 +30,30 @@ _MAY_DIFFER = ("timeout_s", "tuning_file")
 
 
 class FusedMoeFactory:
-    """One for each model. Every rank of `group` builds it, and calls its methods, in the same order."""
+    """One for each model. Every rank of `group` builds it, and calls its methods, in the same order.
 
-    def __init__(self, config: MoeConfig, group: dist.ProcessGroup | None = None) -> None:
+    `tp_gather` is the host's own all-gather over its tensor-parallel group, where only that can be captured.
+    """
+
+    def __init__(
+        self, config: MoeConfig, group: dist.ProcessGroup | None = None, *, tp_gather: Gather | None = None
+    ) -> None:
         self.config = config = config.replace()  # a copy, so that later edits change nothing
         self.peers = peers = Peers(group, config.timeout_s)
         self.placement = Placement(config.expert_num, peers.size, peers.rank)
         self.layers: list[FusedMoe] = []
         self._steps = Steps(config, peers)
         self._routers: dict[tuple[object, ...], Router] = {}
-        self._tp_link: Link | None = None
+        self._tp: TpGroup | None = None
+        self._tp_gather = tp_gather
 
         peers.agree("the configuration", {k: v for k, v in config.to_dict().items() if k not in _MAY_DIFFER})
         if missing := [name for name in SHAPE_FIELDS if not getattr(config, name)]:
             raise ValueError(f"MoeConfig needs {', '.join(missing)} to build layers")
         if peers.size % config.tp_size:
             raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {peers.size}")
+        with peers.together("the libraries"):
+            check_libraries(config)
         hosts = peers.exchange("the topology", socket.gethostname())
         self._ranks_per_node = tuple(len(list(ranks)) for _, ranks in groupby(hosts))
         if config.fake_balance_expert and peers.rank == 0:
@@ -61,7 +69,7 @@ class FusedMoeFactory:
         config, index = self.config, len(self.layers)
         with self.peers.together(f"checking layer {index}"):
             weights = weights.checked(len(self.placement.local), config.hidden_size, config.intermediate_size)
-            case = self._case(weights)
+            case = self.case(weights)
             strategy = choose(case)
         kind = {"format": case.format.value, "activation dtype": str(case.dtype), "biases": case.has_bias}
         self.peers.agree(f"layer {index}'s kind", kind | {"device": case.hardware.arch, "strategy": str(strategy)})
@@ -69,7 +77,7 @@ class FusedMoeFactory:
         with torch.cuda.device_of(weights.gate_up), self.peers.together(f"building layer {index}"):
             router = self._router(case, strategy, faults)
             executor = strategy.executor(case, weights, faults)
-            layer = FusedMoe(index, strategy, router, executor, self._steps, self._tp_link)
+            layer = FusedMoe(index, strategy, router, executor, self._steps, self._tp)
         if self.peers.rank == 0 and all(other.strategy != strategy for other in self.layers):
             _log.info(f"{case.format.value} experts on {self.peers.size} x {case.hardware.name}: {strategy.explain()}")
         self.layers.append(layer)
@@ -124,7 +132,8 @@ class FusedMoeFactory:
         else:
             self._steps.abandon(error)
 
-    def _case(self, weights: ExpertWeights) -> Case:
+    def case(self, weights: ExpertWeights) -> Case:
+        """What the strategy for a layer with these weights is chosen by."""
         device, stored = weights.gate_up.device, weights.gate_up.dtype
         if self.layers and device != (first := self.layers[0].case.hardware.device):
             raise ValueError(f"these weights are on {device} and earlier layers on {first}; a rank has one device")
@@ -145,9 +154,8 @@ class FusedMoeFactory:
         key = (strategy.router, case.dtype, wire)
         if key not in self._routers:
             self._routers[key] = strategy.router(case, self.peers, faults, wire)
-        if tp_size > 1 and self._tp_link is None:
-            first = rank - rank % tp_size
-            self._tp_link = self.peers.connect(device, range(first, first + tp_size))
+        if tp_size > 1 and self._tp is None:
+            self._tp = TpGroup(self.peers, tp_size, device, self._tp_gather)
         if self._routers[key].can_stall and self._steps.watchdog is None:
             self._steps.watchdog = Watchdog(device, rank, self.config.timeout_s)
         return self._routers[key]

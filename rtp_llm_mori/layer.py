@@ -1,6 +1,7 @@
 """The module that a host calls."""
 
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,24 +11,24 @@ from rtp_llm_mori.chunks import run_chunks
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.fake_balance import FakeBalanceExpert
 from rtp_llm_mori.inputs import InputCheck
-from rtp_llm_mori.link import Link
 from rtp_llm_mori.plan import Plan
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.rows import Rows
 from rtp_llm_mori.steps import Steps
 from rtp_llm_mori.strategy import Strategy
+from rtp_llm_mori.tensor_parallel import TpGroup
 
 
 class FusedMoe(nn.Module):
     """One layer's routed experts, over all ranks. `FusedMoeFactory.create` builds it."""
 
     def __init__(
-        self, index: int, strategy: Strategy, router: Router, executor: Executor, steps: Steps, tp_link: Link | None
+        self, index: int, strategy: Strategy, router: Router, executor: Executor, steps: Steps, tp: TpGroup | None
     ) -> None:
         super().__init__()
         self.index, self.strategy, self.router, self.executor = index, strategy, router, executor
         self.case = case = executor.case
-        self._steps, self._tp_link, self._inputs = steps, tp_link, InputCheck(case)
+        self._steps, self._tp, self._inputs = steps, tp, InputCheck(case)
         config, placement, device = case.config, case.placement, case.hardware.device
         self._tp_size = config.tp_size
         self._gpu = device.index if device.type == "cuda" else -1
@@ -60,8 +61,10 @@ class FusedMoe(nn.Module):
 
     def warmup(self) -> None:
         """Compile every kernel that any batch could need. It involves no other rank."""
-        if self.case.placement.local:
-            with torch.cuda.device(self._gpu):
+        with torch.cuda.device(self._gpu):
+            if self.strategy.wire:
+                self.strategy.wire.warmup()
+            if self.case.placement.local:
                 self.executor.warmup()
 
     def extra_repr(self) -> str:
@@ -84,25 +87,12 @@ class FusedMoe(nn.Module):
             self.fake_balance(ids, weights)
         if weights.dtype != torch.float32 and weights.dtype != x.dtype:
             weights = weights.float()
-        if self._tp_link is not None:
-            return self._compute_slice(plan, Rows(x, weights, ids), self._tp_link)
+        run = partial(run_chunks, self.router, self.executor, self.strategy.wire, plan)
+        if self._tp is not None:
+            return self._tp.share_out(run, plan, Rows(x, weights, ids))
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
-        run_chunks(self.router, self.executor, self.strategy.wire, plan, Rows(x, weights, ids), out)
+        run(Rows(x, weights, ids), out)
         return out
-
-    def _compute_slice(self, plan: Plan, tokens: Rows, link: Link) -> Tensor:
-        """The ranks of a tensor-parallel group hold the same tokens, so each sends one slice of them."""
-        count, hidden = tokens.x.shape
-        share = -(-count // link.size)
-        mine = Rows(*(part[link.rank * share :][:share] for part in (tokens.x, tokens.weights, tokens.ids)))
-        # Sized by the plan and filled with NaN, for the sake of the peers of a rank that refused its input.
-        out = tokens.x.new_full((plan.tokens_per_rank, hidden), torch.nan)
-        run_chunks(self.router, self.executor, self.strategy.wire, plan, mine, out[: len(mine.x)])
-        if not plan.rounds:
-            return out
-        with self._steps.peers.talking("gathering a tensor-parallel group's results"):
-            slices = link.all_gather(out).unflatten(0, (link.size, -1))
-        return slices[:, :share].flatten(0, 1)[:count]
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         config = self.case.config

@@ -13,17 +13,22 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_MAX_EXPONENT = 2
 
 
-def quantize_mxfp4(values: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_mxfp4(values: Tensor, *, clip: bool = True) -> tuple[Tensor, Tensor]:
     """[..., N] to uint8 codes [..., N / 2] and scales [..., N / 32], by the OCP MX specification, section 6.3.
 
-    A block that holds NaN or an infinity gets the NaN scale.
+    A block that holds NaN or an infinity gets the NaN scale. The specification's scale clips a block's
+    largest values by up to a quarter; without `clip` it is the smallest that clips none, as AITER's is.
     """
     if values.shape[-1] % MX_BLOCK:
         raise ValueError(f"MXFP4 needs a width that is a multiple of {MX_BLOCK}, not {values.shape[-1]}")
     blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
     # float32 and E8M0 have the same bias, so the largest value's exponent field gives the scale.
-    exponent = blocks.abs().amax(-1).view(torch.int32) >> 23 & 0xFF
-    scale = (exponent - _E2M1_MAX_EXPONENT).clamp_(min=0)
+    largest = blocks.abs().amax(-1).view(torch.int32)
+    exponent = largest >> 23 & 0xFF
+    scale = exponent - _E2M1_MAX_EXPONENT
+    if not clip:
+        scale += largest & 0x7FFFFF > 0x400000  # a significand above 1.5 would be scaled past 6
+    scale.clamp_(min=0)
     size = blocks.abs() * (254 - scale << 23).view(torch.float32).unsqueeze(-1)
     # Codes are evenly spaced below 2, from 2 to 4 and above 4, and `round` ties to the even one.
     codes = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))

@@ -34,6 +34,11 @@ class Steps:
         self._check_can_open()
         if self.peers.size == 1 and not refusal:
             return make_plan((num_tokens,), self._chunk_size)
+        if self.peers.size > 1 and _is_capturing():
+            raise RuntimeError(
+                "ranks cannot agree inside a graph; open `with factory.step(num_tokens) as plan:` around "
+                "the capture and around each replay, and key graphs by the plan"
+            )
         return self._plan_for(self._exchange(topic, num_tokens, refusal))
 
     def plan_step(self, num_tokens: int | None, counts: Sequence[int] | None) -> Plan:
@@ -51,8 +56,10 @@ class Steps:
     @contextmanager
     def running(self, plan: Plan) -> Iterator[Plan]:
         self.plan = plan
-        if self.watchdog:
-            self.watchdog.begin_step()
+        # A step that is captured whole runs nothing now, and its replays would report a stale number.
+        watchdog = None if self.watchdog is None or _is_capturing() else self.watchdog
+        if watchdog:
+            watchdog.begin_step()
         try:
             yield plan
         except BaseException as error:
@@ -63,8 +70,8 @@ class Steps:
         finally:
             refusal, self._refusal, self.plan = self._refusal, None, None
             calls, self._calls = self._calls, []
-        if self.watchdog:
-            self.watchdog.end_step()
+        if watchdog:
+            watchdog.end_step()
         self._order = hash((self._order, *calls)) if calls and self._order is not None else None
         if error_found := refusal or self._device_error():
             if self.peers.size > 1:
@@ -98,11 +105,6 @@ class Steps:
         self.peers.check_open()
         if self.plan is not None:
             raise RuntimeError("a step is already open; steps do not nest")
-        if self.peers.size > 1 and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "ranks cannot agree inside a graph; open `with factory.step(num_tokens) as plan:` around "
-                "the capture and around each replay, and key graphs by the plan"
-            )
 
     def _exchange(self, topic: str, num_tokens: int, refusal: Exception | None) -> list[int]:
         mine, error = (num_tokens, self._plans, self._order), refusal or self._untold
@@ -123,3 +125,7 @@ class Steps:
     def _device_error(self) -> Exception | None:
         message = self.faults and self.faults.take()
         return ValueError(message) if message else None
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

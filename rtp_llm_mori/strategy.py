@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rtp_llm_mori.case import Case
+from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
-from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter
+from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, why_unusable
 from rtp_llm_mori.wire import Wire
 
 Part = TypeVar("Part", type[Router], type[Executor])
@@ -38,6 +39,12 @@ class Strategy:
 
     def explain(self) -> str:
         return "\n  ".join([str(self), *self.refusals])
+
+
+def check_libraries(config: MoeConfig) -> None:
+    """What can be refused before any weight is read."""
+    if config.use_mori_ep and (reason := why_unusable()):
+        raise ValueError(f"use_mori_ep is on, and MoRI cannot run here. {reason}")
 
 
 def choose(case: Case) -> Strategy:
@@ -67,7 +74,7 @@ def router_verdicts(case: Case) -> dict[type[Router], str | None]:
 
 
 def executor_verdicts(case: Case) -> dict[type[Executor], str | None]:
-    """Every executor, best first, with its reason if it declines. A family speaks through its member for the format."""
+    """Every executor, best first, with its reason if it declines. Of those that share a name, one answers."""
     every = (*_plugins("executors"), *EXECUTORS)
     verdicts = {executor: executor.declines(case) for executor in every if case.format in executor.formats}
     for executor in every:
@@ -77,7 +84,7 @@ def executor_verdicts(case: Case) -> dict[type[Executor], str | None]:
 
 
 @cache
-def _plugins(kind: str) -> tuple[type, ...]:
+def _plugins(kind: str) -> tuple[Any, ...]:
     return tuple(entry.load() for entry in sorted(entry_points(group=f"rtp_llm_mori.{kind}"), key=lambda e: e.name))
 
 

@@ -28,6 +28,12 @@ def test_mxfp4_quantisation_follows_the_specification():
     ]
 
 
+def test_without_clipping_the_scale_is_the_smallest_that_holds_the_block():
+    largest = torch.tensor([3, 3.01, 6, 6.01, 7.9])
+    _, scales = quantize_mxfp4(largest[:, None].expand(-1, 32), clip=False)
+    assert scales.flatten().tolist() == [126, 127, 127, 128, 128]
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_value_that_is_not_finite_spoils_only_its_own_block(value):
     values = torch.ones(64)

@@ -4,11 +4,11 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from types import ModuleType
 
-from rtp_llm_mori.cli import generate
+from rtp_llm_mori.cli import check, generate, rtp_llm
 from rtp_llm_mori.cli.console import INTERRUPTED, report, show_log
 
 # Each has a docstring, `add_arguments(parser)` and `run(args)`.
-COMMANDS: tuple[ModuleType, ...] = (generate,)
+COMMANDS: tuple[ModuleType, ...] = (check, generate, rtp_llm)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
         command.set_defaults(run=module.run, passes_flags_on=getattr(module, "PASSES_FLAGS_ON", False))
         module.add_arguments(command)
-    args, args.rest = parser.parse_known_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    args.rest = rest
     if args.rest and not args.passes_flags_on:
         parser.error(f"unrecognized arguments: {' '.join(args.rest)}")
     show_log()

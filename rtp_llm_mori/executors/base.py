@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rtp_llm_mori.case import Case
 from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.formats import Format, Quantization
 from rtp_llm_mori.rows import Rows
 from rtp_llm_mori.weights import ExpertWeights
 
@@ -16,6 +16,7 @@ class Executor(nn.Module, ABC):
     """Runs one layer's local experts. It repacks the weights once and keeps them as buffers."""
 
     name: ClassVar[str]  # as `MoeConfig.executor` spells it
+    formats: ClassVar[tuple[Format, ...]] = tuple(Format)  # it is not even asked about the others
 
     def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
         super().__init__()
@@ -31,6 +32,11 @@ class Executor(nn.Module, ABC):
     def input_quantization(cls, case: Case) -> Quantization | None:
         """How it quantises its input, if it does. `run` then also takes rows that arrive so."""
         return None
+
+    @classmethod
+    def scratch_bytes(cls, case: Case) -> int:
+        """The most device memory that `run` takes for itself, at `case.max_rows` rows."""
+        return 0
 
     @abstractmethod
     def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:

@@ -38,6 +38,11 @@ class Router(ABC):
     def declines(cls, case: Case) -> str | None:
         """Why this router cannot serve the case, as a sentence, or None if it can."""
 
+    @classmethod
+    def buffer_bytes(cls, case: Case) -> int:
+        """About the most device memory that it takes, in a round of `case.max_rows` rows."""
+        return 0
+
     @abstractmethod
     def dispatch(self, tokens: Rows, size: int, out: Tensor) -> Handle:
         """Send this rank's T tokens. Every rank has the same `size`, and T is between 0 and that."""

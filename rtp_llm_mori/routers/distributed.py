@@ -29,6 +29,11 @@ class TorchDistributedRouter(Router):
     def declines(cls, case: Case) -> str | None:
         return "There is only one rank." if case.placement.ep_size == 1 else None
 
+    @classmethod
+    def buffer_bytes(cls, case: Case) -> int:
+        """The gathered tokens, their results, and the results that come back."""
+        return 3 * case.max_rows * case.config.hidden_size * case.dtype.itemsize
+
     def dispatch(self, tokens: Rows, size: int, out: Tensor) -> Handle:
         # Clamped first, or narrowing to int32 could turn a wild id into a valid one.
         ids = tokens.ids if tokens.ids.dtype == torch.int32 else tokens.ids.clamp(-1, 2**31 - 1).int()
