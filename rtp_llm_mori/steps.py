@@ -48,7 +48,9 @@ class Steps:
             return self.agree("a step", 0, ValueError(f"num_tokens is {num_tokens!r}; pass a count from 0, or counts"))
         self._check_can_open()
         if len(counts) != self.peers.size or not all(isinstance(count, Integral) and count >= 0 for count in counts):
-            raise ValueError(f"counts is {counts!r}; pass a count from 0 for each of the {self.peers.size} ranks")
+            error = ValueError(f"counts is {counts!r}; pass a count from 0 for each of the {self.peers.size} ranks")
+            self._desert(error)  # they may have gone ahead, on a plan that this rank cannot know
+            raise error
         plan = self._plan_for([int(count) for count in counts])
         self._plans = hash((self._plans, plan))
         return plan
@@ -63,9 +65,7 @@ class Steps:
         try:
             yield plan
         except BaseException as error:
-            # Nobody knows which calls this rank skipped, so its peers cannot be kept moving.
-            if self.peers.size > 1:
-                self.abandon(error)
+            self._desert(error)  # nobody knows which calls it skipped, so its peers cannot be kept moving
             raise
         finally:
             refusal, self._refusal, self.plan = self._refusal, None, None
@@ -100,6 +100,11 @@ class Steps:
         if self.watchdog:
             self.watchdog.stop()
         self.peers.leave(describe(error))
+
+    def _desert(self, error: BaseException) -> None:
+        """A rank without peers can carry on after any error."""
+        if self.peers.size > 1:
+            self.abandon(error)
 
     def _check_can_open(self) -> None:
         self.peers.check_open()

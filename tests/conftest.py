@@ -6,6 +6,7 @@ from rtp_llm_mori import MoeConfig
 
 def pytest_addoption(parser):
     parser.addoption("--share-gpu", action="store_true", help="put several NCCL ranks on one NVIDIA card")
+    parser.addoption("--cases", type=int, default=5, help="random cases for each world of the property test")
     parser.addoption("--require-gpus", action="store_true", help="fail, not skip, where cards are missing")
 
 

@@ -1,0 +1,64 @@
+"""Random layers, batches and worlds against the float64 answer. `--cases N` sets how many each world runs."""
+
+import random
+
+import pytest
+import torch.distributed as dist
+
+from rtp_llm_mori import FusedMoeFactory, MoeConfig
+from tests.ranks import run_ranks
+from tests.reference import activation_dtype, random_batch, random_weights, reference, shard, tolerance
+from tests.rigs import RIGS
+
+ACTIVATIONS = next(option.choices for option in MoeConfig.options() if option.name == "activation")
+# Each world size goes to the rigs that can have it. AITER takes few shapes, and has tests for those.
+WORLDS = [
+    pytest.param(rig, size, id=f"{rig.name}-ranks{size}", marks=(*rig.marks, *[pytest.mark.gpu(size)] * on_gpu))
+    for rig in RIGS
+    if "aiter" not in rig.name
+    for on_gpu, sizes in enumerate((range(1, 9) if 1 in rig.cpu_sizes else rig.cpu_sizes, rig.gpu_sizes))
+    for size in sizes
+]
+
+
+def random_case(rig, draw):
+    format, experts = draw.choice(rig.formats), draw.randint(2, 20)
+    unit, most = (32, 5) if format == "mxfp4" else (1, 150)
+    config = rig.config(
+        hidden_size=unit * draw.randint(1, most),
+        intermediate_size=unit * draw.randint(1, most),
+        expert_num=experts,
+        moe_k=draw.randint(2 if "nodes" in rig.name else 1, min(experts, 8)),
+        activation=draw.choice(ACTIVATIONS),
+        max_tokens_per_rank=draw.choice([1, 2, 3, 7, 16, 64]),
+    )
+    longest = min(3 * config.max_tokens_per_rank + 1, 40)
+    counts = [draw.choice([0, 1, draw.randint(0, longest)]) for _ in range(dist.get_world_size())]
+    return config, format, counts
+
+
+def run_cases(rig, cases):
+    device, rank = rig.start(), dist.get_rank()
+    for case in range(cases):
+        seed = case * 8 + dist.get_world_size()
+        draw = random.Random(seed)
+        config, format, counts = random_case(rig, draw)
+        weights = random_weights(config, format, bias=draw.random() < 0.3, seed=seed)
+        x, routing, ids = random_batch(config, counts[rank], activation_dtype(format), seed * 8 + rank)
+        routing[ids < 0] = float("nan")
+        with FusedMoeFactory(config) as factory:
+            moe = factory.create(shard(weights, factory.local_experts, device))
+            out = moe(x.to(device), routing.to(device), (ids.int() if case % 2 else ids).to(device)).cpu()
+
+        expected, about = reference(config, weights, x, routing, ids), f"case {case}: {format}, {counts}, {config}"
+        # A narrow row can cancel to almost nothing, so allow for the size of its terms, which are about 1.
+        size = expected.norm(dim=1) + routing.nan_to_num().norm(dim=1)
+        assert out.shape == x.shape and out.dtype == x.dtype, about
+        assert ((out - expected).norm(dim=1) <= tolerance(format) * size).all(), about
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize(("rig", "size"), WORLDS)
+def test_any_case_matches_the_reference(rig, size, request):
+    cases = request.config.getoption("--cases")
+    run_ranks(size, run_cases, rig, cases, deadline_s=120 + 10 * cases)
