@@ -9,17 +9,20 @@ from rtp_llm_mori.case import Case
 from rtp_llm_mori.faults import Faults
 from rtp_llm_mori.formats import Format, Quantization
 from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.tunable import Tunable
 from rtp_llm_mori.weights import ExpertWeights
 
 
-class Executor(nn.Module, ABC):
+class Executor(nn.Module, Tunable, ABC):
     """Runs one layer's local experts. It repacks the weights once and keeps them as buffers."""
 
     name: ClassVar[str]  # as `MoeConfig.executor` spells it
     formats: ClassVar[tuple[Format, ...]] = tuple(Format)  # it is not even asked about the others
+    capturable: ClassVar[bool] = True  # whether `run` can be captured in a graph
 
     def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        Tunable.__init__(self)
         self.case = case
         self.faults = faults
 
@@ -51,4 +54,4 @@ class Executor(nn.Module, ABC):
         """
 
     def warmup(self) -> None:
-        """Compile whatever any later call could need, up to `case.max_rows` rows."""
+        """Compile whatever any later call could need, up to `case.max_rows` rows, pinned settings included."""

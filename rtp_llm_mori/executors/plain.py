@@ -19,6 +19,7 @@ class TorchExperts(Executor):
     """
 
     name = "torch"
+    capturable = False
 
     def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
         super().__init__(case, weights, faults)

@@ -11,6 +11,7 @@ from rtp_llm_mori.faults import Faults
 from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.peers import Peers
 from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.tunable import Tunable
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Handle:
     out: Tensor  # [T, H], for `combine` to fill
 
 
-class Router(ABC):
+class Router(Tunable, ABC):
     """Carries tokens to the ranks that own their experts, and the results back. One serves all layers."""
 
     name: ClassVar[str]  # as `MoeConfig.router` spells it
@@ -31,6 +32,7 @@ class Router(ABC):
 
     def __init__(self, case: Case, peers: Peers, faults: Faults, wire: Quantization | None) -> None:
         """Collective: all ranks build their routers together."""
+        super().__init__()
         self.case, self.peers, self.faults = case, peers, faults
 
     @classmethod

@@ -1,0 +1,45 @@
+"""The least time that the experts could take, from what this device is seen to do."""
+
+from typing import NamedTuple
+
+import torch
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.measure.routing import Share
+from rtp_llm_mori.measure.timer import Timer
+from rtp_llm_mori.weights import ExpertWeights
+
+
+class Roofline(NamedTuple):
+    bytes_per_us: float  # of a long read
+    flops_per_us: float  # of a large dense matrix product
+
+    @classmethod
+    def measure(cls, device: torch.device, dtype: torch.dtype) -> "Roofline":
+        on_gpu = device.type == "cuda"
+        stream = torch.ones(1 << (29 if on_gpu else 24), device=device)
+        side = 8192 if on_gpu else 256
+        matrix = torch.randn(side, side, device=device, dtype=dtype)
+        timer = Timer(device, graph=on_gpu)
+        reading, multiplying = timer.compare([lambda _: stream.sum(), lambda _: matrix @ matrix.T])
+        return cls(stream.nbytes / reading.us, 2 * side**3 / multiplying.us)
+
+    def least_us(self, moved: int, flops: int, speedup: int = 1) -> float:
+        return max(moved / self.bytes_per_us, flops / (speedup * self.flops_per_us))
+
+
+def least_work(case: Case, weights: ExpertWeights, share: Share) -> tuple[int, int]:
+    """Bytes that must cross the device's memory, and floating-point operations."""
+    hidden, inner = case.config.hidden_size, case.config.intermediate_size
+    each_expert = sum(part[:1].nbytes for part in weights.tensors().values())
+    return share.experts * each_expert + 2 * share.rows * hidden * case.dtype.itemsize, 6 * share.pairs * hidden * inner
+
+
+def matrix_speedup(case: Case) -> int:
+    """Matrix units double their rate each time that both operands halve in width."""
+    if case.hardware.device.type != "cuda":
+        return 1
+    if case.format is Format.MXFP4:
+        return 4 if case.config.fp4_activations and case.hardware.arch == "gfx950" else 1
+    return 2 if case.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL) else 1

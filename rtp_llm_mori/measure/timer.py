@@ -1,0 +1,132 @@
+"""Timing work on one rank or on several, from graphs or eagerly."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rtp_llm_mori.peers import Peers
+
+Lap = Callable[[], None]
+Work = Callable[[Lap], object]  # it may call its argument between stages, to have them timed apart
+
+_EVICTING_BYTES = 512 << 20  # twice the Infinity Cache of an MI300X
+_FEWEST, _MOST = 5, 200
+
+
+class Timing(NamedTuple):
+    us: float  # the median over the repeats, of the slowest rank
+    noise_us: float  # half their interquartile range
+    stages_us: tuple[float, ...]
+
+    def beats(self, other: "Timing") -> bool:
+        """By more than both spreads, and more than the 2% by which one session differs from the next."""
+        return other.us - self.us > max(self.noise_us + other.noise_us, 0.02 * other.us)
+
+
+class Timer:
+    """With `peers`, every rank makes the same calls and gets the same figures.
+
+    On a GPU each repeat starts with cold caches, as a layer does after the rest of a model has run.
+    """
+
+    def __init__(self, device: torch.device, peers: Peers | None = None, *, graph: bool) -> None:
+        self._on_gpu = device.type == "cuda"
+        if graph and not self._on_gpu:
+            raise ValueError(f"graph timing needs a GPU, and the device is {device}; time eagerly")
+        self.mode = "graph" if graph else "eager"
+        self._peers = peers
+        if self._on_gpu:
+            self._evictor = torch.zeros(_EVICTING_BYTES // 4, device=device)
+            self._stream = torch.cuda.Stream(device)
+
+    def time(self, work: Work, seconds: float = 0.05) -> Timing:
+        return self.compare([work], seconds)[0]
+
+    def compare(self, works: Sequence[Work], seconds: float = 0.05) -> list[Timing]:
+        """About `seconds` for each. They take turns, so that a drifting clock rate favours none."""
+        for work in works:
+            work(lambda: None)  # compiles
+        if self.mode == "graph":
+            torch.cuda.empty_cache()  # the pools of earlier graphs, which cannot be freed during a capture
+            works = [self._captured(work) for work in works]
+        self._samples(works, 1)
+        began = time.perf_counter()
+        self._samples(works, 1)
+        each = max(self._from_all(time.perf_counter() - began)) / len(works)
+        mine = self._samples(works, min(max(int(seconds / each), _FEWEST), _MOST))
+        return [_summary(np.array(ranks)) for ranks in zip(*self._from_all(mine), strict=True)]
+
+    def _from_all(self, value: Any) -> list[Any]:
+        return self._peers.exchange("timings", value) if self._peers else [value]
+
+    def _samples(self, works: Sequence[Work], repeats: int) -> list[list[list[float]]]:
+        """Microseconds by work, repeat and stage."""
+        self._from_all(None)  # lines the ranks up; their own collectives then keep them so
+        turns = [[self._marked(work) for work in works] for _ in range(repeats)]
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return [[self._spans(marks) for marks in repeated] for repeated in zip(*turns, strict=True)]
+
+    def _marked(self, work: Work) -> list[Any]:
+        marks: list[Any] = []
+
+        def lap() -> None:
+            marks.append(torch.cuda.current_stream().record_event(_event()) if self._on_gpu else time.perf_counter())
+
+        if self._on_gpu:
+            self._evictor.sum()  # a read, since writing would leave dirty lines for the work to flush
+            if self.mode == "eager":
+                torch.cuda.synchronize()  # or the host's time would hide behind the eviction
+        lap()
+        work(lap)
+        lap()
+        return marks
+
+    def _spans(self, marks: list[Any]) -> list[float]:
+        return [1e3 * a.elapsed_time(b) if self._on_gpu else 1e6 * (b - a) for a, b in pairwise(marks)]
+
+    def _captured(self, work: Work) -> Work:
+        """One graph for each stage, since ROCm cannot time events inside a graph."""
+        graphs: list[torch.cuda.CUDAGraph] = []
+        pool = torch.cuda.graph_pool_handle()
+
+        def begin() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
+
+        def cut() -> None:
+            graphs[-1].capture_end()
+            begin()
+
+        def replay(lap: Lap) -> None:
+            graphs[0].replay()
+            for graph in graphs[1:]:
+                lap()
+                graph.replay()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # one rank dispatches nothing
+            work(lambda: None)  # libraries set up each new stream on first use
+            torch.cuda.synchronize()
+            begin()
+            try:
+                work(cut)
+            finally:
+                graphs[-1].capture_end()
+        return replay
+
+
+def _event() -> torch.cuda.Event:
+    return torch.cuda.Event(enable_timing=True)
+
+
+def _summary(samples: np.ndarray) -> Timing:
+    """From microseconds by rank, repeat and stage."""
+    low, median, high = np.percentile(samples.sum(2).max(0), [25, 50, 75])
+    return Timing(float(median), float(high - low) / 2, tuple(np.median(samples.max(0), 0).tolist()))

@@ -1,0 +1,62 @@
+"""How a router or an executor offers its launch settings to the tuner, and takes tuned ones."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, get_type_hints
+
+Fields = Mapping[str, Any]  # one setting, as JSON holds it
+
+
+class Tunable:
+    """A knob is one thing to choose, such as a kernel's tile. A setting is a frozen dataclass of JSON scalars.
+
+    A load is what the plan says of a round, so it is the same on all ranks: `size` for a router, and
+    `expected_pairs` for an executor. Override the first three methods, and launch with `settings(load)`.
+    """
+
+    def __init__(self) -> None:
+        self.pins: dict[int, dict[str, Any]] = {}
+        self._in_force: dict[int, dict[str, Any]] = {}
+
+    def default_settings(self, load: int) -> dict[str, Any]:
+        """Every knob, with its untuned setting."""
+        return {}
+
+    def candidate_settings(self, knob: str, load: int) -> Iterable[Any]:
+        """What is worth timing, the most promising first. Knobs are searched one after another."""
+        return ()
+
+    def check_setting(self, knob: str, setting: Any) -> None:
+        """Raise ValueError if it cannot be launched. Defaults, candidates and a file's values all come here."""
+
+    def settings(self, load: int) -> Mapping[str, Any]:
+        """A pin serves loads above half its own, up to its own. Once a load is known, this is one look-up."""
+        if (found := self._in_force.get(load)) is None:
+            nearest = min((top for top in self.pins if load <= top < 2 * load), default=0)
+            found = self.default_settings(load) | self.pins.get(nearest, {})
+            for knob, setting in found.items():
+                self.check_setting(knob, setting)
+            self._in_force[load] = found
+        return found
+
+    def pin(self, load: int, knobs: Mapping[str, Fields]) -> None:
+        """Replace this load's pins. What is left out keeps its default, and a graph keeps what it captured."""
+        defaults, pinned = self.default_settings(load), {}
+        for knob, fields in knobs.items():
+            if knob not in defaults:
+                raise ValueError(f"{type(self).__name__} has no knob {knob!r}; it has {', '.join(defaults) or 'none'}")
+            pinned[knob] = _changed(defaults[knob], fields)
+            self.check_setting(knob, pinned[knob])
+        self.pins[load] = pinned
+        self._in_force.clear()
+
+
+def _changed(default: Any, fields: Fields) -> Any:
+    kind = type(default)
+    types = get_type_hints(kind)
+    for name, value in fields.items():
+        if name not in types:
+            raise ValueError(f"{kind.__name__} has no field {name!r}; it has {', '.join(types)}")
+        if not isinstance(value, types[name]) or (types[name] is int and isinstance(value, bool)):
+            raise ValueError(f"{kind.__name__}'s {name} is {value!r}; it must be like {getattr(default, name)!r}")
+    return replace(default, **fields)
