@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
 from tests.ranks import run_ranks
-from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard, tolerance
+from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard
 from tests.rigs import every_rig
 
 BATCHES = {
@@ -43,7 +43,7 @@ def any_batches(rig):
                     calls += [(each, batch, layer(*batch)) for each, layer in zip(weights, layers, strict=True)]
     # Only now, so that an output which is a view of a reused buffer shows.
     for call in calls:
-        check(config, *call, tolerance(format))
+        check(config, *call, rig.tolerance(format))
 
 
 @every_rig()
@@ -58,7 +58,7 @@ def every_format(rig):
             weights = random_weights(config, format)
             moe = factory.create(shard(weights, factory.local_experts, device))
             batch = random_batch(config, 20 - dist.get_rank(), activation_dtype(format), dist.get_rank(), device)
-            check(config, weights, batch, moe(*batch), tolerance(format))
+            check(config, weights, batch, moe(*batch), rig.tolerance(format))
 
 
 @every_rig(sizes=(1, 2, 4))
@@ -73,7 +73,7 @@ def one_call(rig, fields, limit):
         moe = factory.create(shard(weights, factory.local_experts, device))
         for counts in ([11, 0, 4, 1], [1, 1, 1, 1], [0, 0, 0, 0]):
             batch = random_batch(config, counts[group % 4], seed=group, device=device)
-            check(config, weights, batch, moe(*batch), max(limit, tolerance(rig.formats[0])))
+            check(config, weights, batch, moe(*batch), max(limit, rig.tolerance(rig.formats[0])))
 
 
 @every_rig(sizes=(2,))
@@ -111,8 +111,11 @@ def hostile_neighbours(rig):
             strided = [part.T.contiguous().T for part in (x, weights, ids.int())]
             out = moe(*strided)
 
-            assert torch.equal(out[2:], clean[2:])
-            assert not out[:2].isfinite().all(1).any()
+            if rig.exact:
+                assert torch.equal(out[2:], clean[2:])
+                assert not out[:2].isfinite().all(1).any()
+            else:
+                assert row_error(out[2:], clean[2:].double()) < rig.tolerance(format) / 2
             for given, original in zip(strided, (x, weights, ids), strict=True):
                 torch.testing.assert_close(given, original, rtol=0, atol=0, equal_nan=True, check_dtype=False)
 
@@ -136,7 +139,7 @@ def replayed(rig):
                 part.copy_(fresh)
             with factory.step(tokens):
                 graph.replay()
-            check(config, weights, batch, out, tolerance(rig.formats[0]))
+            check(config, weights, batch, out, rig.tolerance(rig.formats[0]))
         torch.cuda.set_sync_debug_mode("error")
         with factory.step(tokens):
             moe(*batch)

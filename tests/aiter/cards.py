@@ -1,0 +1,52 @@
+"""Where the AITER executors are tested: on the double, and on an AMD card if there is one."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rtp_llm_mori import case, factory
+from tests.aiter.double import Double
+from tests.mori import double as mori
+from tests.ranks import own_gpu, poison_fresh_memory
+
+FORMATS = {"gfx942": ("bf16", "fp8_block", "fp8_channel"), "gfx950": ("bf16", "mxfp4", "fp8_block", "fp8_channel")}
+FP4_TOLERANCE = 0.4  # three roundings to FP4 lie between a token and its result
+
+
+def pretend_card(arch):
+    return case.Hardware(torch.device("cpu"), arch, 256, f"pretended {arch}")
+
+
+def on_double(arch="gfx950", double=None):
+    """Makes this rank's CPU pass for an AMD card with AITER."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    poison_fresh_memory()
+    (double or Double(arch)).install()
+    factory.probe = lambda device: pretend_card(arch)
+    return torch.device("cpu")
+
+
+def on_double_with_a_gpu():
+    """Our own kernels are compiled and run on any card, and only AITER is played by the CPU."""
+    Double().install()
+    factory.probe = lambda device: replace(pretend_card("gfx950"), device=device)
+    return own_gpu()
+
+
+def on_both_doubles(arch="gfx950", nodes=1):
+    """With MoRI's as well."""
+    on_double(arch)
+    return mori.install(arch, ranks_per_node=dist.get_world_size() // nodes)
+
+
+def on_two_double_nodes(arch):
+    return on_both_doubles(arch, nodes=2)
+
+
+def needs_real(arch):
+    has_card = torch.version.hip and torch.cuda.is_available() and case.probe(torch.device("cuda", 0)).arch == arch
+    return pytest.mark.skipif(not (has_card and find_spec("aiter")), reason=f"needs AITER on a {arch} card")
