@@ -1,0 +1,86 @@
+"""What every rank does in a check, in order."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.check import survey
+from rtp_llm_mori.check.logits import ShardedRun
+from rtp_llm_mori.check.outcome import from_all_ranks
+from rtp_llm_mori.check.report import Narrator, Report
+from rtp_llm_mori.check.trials import Trials
+from rtp_llm_mori.config import MoeConfig
+from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.reference import RandomLayer
+from rtp_llm_mori.strategy import choose
+
+CAPACITIES = (256, 64, 32, 1)
+EXPERTS_PER_RANK, MOST_SLOTS = 8, 4  # few slots, so that losing one shows above FP4's rounding
+WIDTHS = {"cpu": (256, 256), "cuda": (4096, 512)}  # hidden and intermediate
+
+
+def run_check(
+    options: dict[str, Any], formats: Sequence[Format], model: str | None, device: torch.device, narrator: Narrator
+) -> Report:
+    """Collective. `options` are `MoeConfig` fields. Only rank 0's report has the model's logits."""
+    options = options | {"fake_balance_expert": False}
+    # A capacity that the user set is the one that matters. The largest goes first, since MoRI's heap cannot grow.
+    asked = MoeConfig.from_env(**options).max_tokens_per_rank
+    own = [asked] if "max_tokens_per_rank" in options or asked != MoeConfig().max_tokens_per_rank else []
+    capacities = sorted({*CAPACITIES, *own}, reverse=True)
+
+    sharded = ShardedRun.of(model, options, device) if model else None
+    if sharded:
+        cases = list({(case.format, case.has_bias): case for case, _ in sharded.layers}.values())
+    else:
+        cases = _random_cases(options, formats, device)
+    devices, verdicts = from_all_ranks(survey.Device.of(cases[0])), list(map(survey.Verdicts.of, cases))
+    report = Report(devices, survey.libraries(), survey.environment(), cases[0].config.to_dict(), verdicts)
+    narrator.survey(report)
+    for case in cases:
+        _try_pairs(case, capacities, report, narrator)
+    if sharded and cases[0].placement.rank == 0:
+        narrator.say(f"Mean relative error of {model}'s logits against one rank's: ", end="")
+        report.logits = sharded.against_one_rank()
+        narrator.outcome(report.logits)
+        narrator.say()
+    narrator.summary(report)
+    return report
+
+
+def _random_cases(options: dict[str, Any], formats: Sequence[Format], device: torch.device) -> list[Case]:
+    hidden, inner = WIDTHS[device.type]
+    experts = options.get("expert_num", EXPERTS_PER_RANK * torch.distributed.get_world_size())
+    shape = {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "expert_num": experts,
+        "moe_k": min(MOST_SLOTS, experts),
+    }
+    config = MoeConfig.from_env(**shape | options)
+    with FusedMoeFactory(config) as factory:
+        return [factory.case(RandomLayer(config, format, device).weights([])) for format in formats]
+
+
+def _try_pairs(case: Case, capacities: Sequence[int], report: Report, narrator: Narrator) -> None:
+    # A pair that only some ranks can use would leave them waiting for the others.
+    everyone = from_all_ranks(survey.usable_pairs(case))
+    if len(set(map(tuple, everyone))) > 1:
+        usable = "; ".join(f"rank {rank} can use {pairs}" for rank, pairs in enumerate(everyone))
+        raise ValueError(f"ranks differ in cards or libraries: for {case.format.value}, {usable}")
+    if not everyone[0]:
+        return
+    layer = RandomLayer(case.config, case.format, case.hardware.device, case.has_bias)
+    trials = Trials(layer, case.placement, capacities)
+    for router, executor in everyone[0]:
+        config = case.config.replace(router=router, executor=executor)
+        narrator.say(f"  {case.format.value} on {choose(replace(case, config=config))}", end="")
+        for capacity in capacities:
+            narrator.say(f" | {capacity}: ", end="")
+            report.trials.append(trials.run(replace(case, config=config.replace(max_tokens_per_rank=capacity))))
+            narrator.outcome(report.trials[-1])
+        narrator.say()

@@ -1,0 +1,100 @@
+"""What the machine has, and what each router and executor says of a layer."""
+
+import os
+import platform
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
+from itertools import product
+from typing import Any
+
+import torch
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.strategy import Strategy, choose, executor_verdicts, router_verdicts
+
+# ROCm's builds go by several names.
+_DISTRIBUTIONS = {
+    "rtp-llm-mori": ("rtp-llm-mori",),
+    "triton": ("triton", "triton-rocm", "pytorch-triton-rocm"),
+    "mori": ("amd-mori", "mori"),
+    "aiter": ("amd-aiter", "aiter"),
+    "transformers": ("transformers",),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    host: str
+    device: str
+    name: str
+    arch: str
+    processors: int
+
+    @classmethod
+    def of(cls, case: Case) -> "Device":
+        card = case.hardware
+        return cls(socket.gethostname(), str(card.device), card.name, card.arch, card.processors)
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    format: str
+    chosen: str | None  # what a model would get under the given options
+    parts: dict[str, str]  # by router or executor
+
+    @classmethod
+    def of(cls, case: Case) -> "Verdicts":
+        parts = _said(case, "router", router_verdicts) | _said(case, "executor", executor_verdicts)
+        strategy = _strategy(case)
+        return cls(case.format.value, str(strategy) if strategy else None, parts)
+
+
+def libraries() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    found |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": torch.version.cuda}
+    for library, names in _DISTRIBUTIONS.items():
+        found[library] = next(filter(None, map(_installed, names)), None)
+    return found
+
+
+def environment() -> dict[str, str]:
+    """The variables that change what MoRI and AITER do."""
+    return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(("MORI_", "AITER_"))}
+
+
+def usable_pairs(case: Case) -> list[tuple[str, str]]:
+    """The router and executor names that would run if asked for, among those that the options allow."""
+    config = case.config
+    routers = [part.name for part in router_verdicts(case) if config.router.lower() in ("auto", part.name)]
+    executors = [part.name for part in executor_verdicts(case) if config.executor.lower() in ("auto", part.name)]
+    return [
+        (router, executor)
+        for router, executor in dict.fromkeys(product(routers, executors))
+        if _strategy(replace(case, config=config.replace(router=router, executor=executor)))
+    ]
+
+
+def _said(case: Case, option: str, verdicts: Callable[[Case], Mapping[Any, str | None]]) -> dict[str, str]:
+    """Each is also asked by name, since an option that is off would hide a library that does not load."""
+    said = {}
+    for part, unasked in verdicts(case).items():
+        asked = verdicts(replace(case, config=case.config.replace(**{option: part.name})))[part]
+        said[part.__name__] = (
+            f"declines: {asked}" if asked else f"usable if asked for: {unasked}" if unasked else "usable"
+        )
+    return said
+
+
+def _strategy(case: Case) -> Strategy | None:
+    with suppress(ValueError):
+        return choose(case)
+    return None
+
+
+def _installed(distribution: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return version(distribution)
+    return None

@@ -1,0 +1,207 @@
+"""`check` passes on sound doubles, and names the pair and capacity where a fault is planted."""
+
+import json
+import os
+import subprocess
+import sys
+from argparse import ArgumentParser
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rtp_llm_mori.quant
+from rtp_llm_mori import strategy
+from rtp_llm_mori.check import program
+from rtp_llm_mori.cli import check
+from rtp_llm_mori.cli.main import main
+from rtp_llm_mori.executors.aiter import layout
+from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.routers.distributed import TorchDistributedRouter
+from tests.aiter.cards import on_both_doubles, on_double
+from tests.aiter.double import Double
+from tests.mori import double as mori
+from tests.ranks import run_ranks
+
+SMALL = "--hidden_size 64 --intermediate_size 32"
+
+
+def on_a_rank(prepare, flags):
+    """The interpreter takes seconds over Triton's GEMMs, and the largest capacity over anything."""
+    prepare()
+    strategy.EXECUTORS = tuple(executor for executor in strategy.EXECUTORS if executor.name != "triton")
+    program.CAPACITIES = (64, 32, 1)
+    parser = ArgumentParser()
+    check.add_arguments(parser)
+    return check.work(parser.parse_args(["--json", *flags.split()]), torch.device("cpu"))
+
+
+@pytest.fixture
+def checked(tmp_path):
+    def checked(prepare, flags, ranks=2):
+        status = max(run_ranks(ranks, into_file, tmp_path / "report", prepare, flags))
+        report = json.loads((tmp_path / "report").read_text())
+        assert report["passed"] == (status == 0) == (not report["failures"])
+        return report
+
+    return checked
+
+
+def into_file(path, prepare, flags):
+    with open(path, "a") as file:
+        os.dup2(file.fileno(), 1)
+    return on_a_rank(prepare, flags)
+
+
+def failed(report):
+    return {(trial["strategy"], trial["capacity"]) for trial in report["trials"] if trial["failure"]}
+
+
+def test_the_command_reports_and_passes_on_two_ranks():
+    command = [sys.executable, "-m", "rtp_llm_mori", "check", "--ep_size", "2", "--device", "cpu", "--json"]
+    done = subprocess.run(
+        [*command, "--executor", "torch", *SMALL.split()], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert [device["arch"] for device in report["devices"]] == ["cpu", "cpu"]
+    assert report["libraries"]["torch"] == torch.__version__
+    assert [trial["capacity"] for trial in report["trials"]] == [256, 64, 32, 1] * 4
+    assert all(0 < trial["error"] < trial["limit"] for trial in report["trials"])
+    for words in ("MoriEpIntranodeRouter declines: ", "RocmExpertsBf16 (bf16) declines: It needs", "Passed: 16 trials"):
+        assert words in done.stderr
+
+
+def test_flags_that_a_model_would_override_are_refused(capsys):
+    assert main(["check", "--model", "any", "--moe_k", "2"]) == 1
+    assert "drop --moe_k" in capsys.readouterr().err
+
+
+def test_it_fails_when_what_was_insisted_on_cannot_run(checked):
+    report = checked(int, "--executor aiter --format bf16", ranks=1)
+    assert "no router and executor can run" in report["failures"][0]
+    assert "not cpu" in report["verdicts"][0]["parts"]["RocmExpertsBf16"]
+
+
+@mori.needs_wheel
+def test_every_usable_pair_is_tried_even_if_it_is_not_the_default(checked):
+    report = checked(on_both_doubles, "--format mxfp4 --expert_num 4 --max_tokens_per_rank 5")
+    assert report["passed"]
+    assert {(trial["strategy"], trial["capacity"]) for trial in report["trials"]} == {
+        (f"{router} + {executor}", capacity)
+        for router in ("MoriEpIntranodeRouter", "TorchDistributedRouter")
+        for executor in ("RocmExpertsFp4PerGroup, sending mxfp4", "TorchExperts")
+        for capacity in (64, 32, 5, 1)
+    }
+    assert report["verdicts"][0]["parts"]["MoriEpIntranodeRouter"] == "usable if asked for: use_mori_ep is off."
+
+
+@mori.needs_wheel
+@pytest.mark.parametrize("factor", [2, 8])
+def test_an_undersized_mori_buffer_is_caught(checked, factor):
+    report = checked(partial(mori.install, undersized=factor), f"--format bf16 --executor torch {SMALL}")
+    assert failed(report) == {("MoriEpIntranodeRouter + TorchExperts", capacity) for capacity in (64, 32, 1)}
+    assert "bf16 on MoriEpIntranodeRouter + TorchExperts, capacity 32: rank " in report["failures"][1]
+
+
+class DropsASlotInSmallBuffers(Double):
+    """The buffer's size picks the kernel, and one of the kernels is wrong."""
+
+    def fused_moe(self, hidden_states, w1, w2, topk_weight, topk_ids, **options):
+        if len(hidden_states) == 64:
+            topk_ids = topk_ids.index_fill(1, torch.tensor([2]), len(w1))
+        return super().fused_moe(hidden_states, w1, w2, topk_weight, topk_ids, **options)
+
+
+class NanForOneToken(Double):
+    def fused_moe(self, hidden_states, *args, **options):
+        out = super().fused_moe(hidden_states, *args, **options)
+        return out.fill_(torch.nan) if len(out) <= 2 and dist.get_rank() == 1 else out
+
+
+class CrashesInLargeBatches(Double):
+    def fused_moe(self, hidden_states, *args, **options):
+        if len(hidden_states) > 64 and dist.get_rank() == 1:
+            raise RuntimeError("no suitable kernel found")
+        return super().fused_moe(hidden_states, *args, **options)
+
+
+def with_a_faulty(kind):
+    kind.fused_moe.__wrapped__ = Double.fused_moe  # the signature that is checked at start-up
+    on_double(double=kind())
+
+
+def misreading_fnuz():
+    on_double("gfx942")
+    layout.to_fnuz = lambda codes, scale: (rtp_llm_mori.quant.to_fnuz(codes, scale)[0], scale)
+
+
+@pytest.mark.parametrize(
+    ("fault", "format", "capacities", "words"),
+    [
+        (partial(with_a_faulty, DropsASlotInSmallBuffers), "mxfp4", {32}, "is off by"),
+        (partial(with_a_faulty, NanForOneToken), "bf16", {64, 32, 1}, "holds NaN"),
+        (partial(with_a_faulty, CrashesInLargeBatches), "bf16", {64}, "rank 1: RuntimeError: no suitable kernel"),
+        (misreading_fnuz, "fp8_block", {64, 32, 1}, "is off by"),
+    ],
+    ids=["dropped slot", "NaN", "exception", "FNUZ"],
+)
+def test_a_wrong_aiter_is_caught(checked, fault, format, capacities, words):
+    report = checked(fault, f"--format {format} --expert_num 4 --executor aiter")
+    assert {capacity for _, capacity in failed(report)} == capacities
+    assert all("TorchDistributedRouter + RocmExperts" in line and words in line for line in report["failures"])
+
+
+def summing_twice():
+    combine = TorchDistributedRouter.combine
+
+    def and_all_reduce(self, handle):
+        combine(self, handle)
+        handle.out *= self.peers.size
+
+    TorchDistributedRouter.combine = and_all_reduce
+
+
+def repeating_the_last_round():
+    dispatch = TorchDistributedRouter.dispatch
+
+    def stale(self, tokens, size, out):
+        handle, earlier = dispatch(self, tokens, size, out), getattr(self, "earlier", None)
+        self.earlier = handle.rows
+        if earlier and earlier.x.shape == handle.rows.x.shape:
+            handle.rows = earlier
+        return handle
+
+    TorchDistributedRouter.dispatch = stale
+
+
+@pytest.mark.parametrize("fault", [summing_twice, repeating_the_last_round])
+def test_a_wrong_router_is_caught(checked, fault):
+    report = checked(fault, f"--format bf16 --executor torch {SMALL}")
+    assert failed(report) == {("TorchDistributedRouter + TorchExperts", capacity) for capacity in (64, 32, 1)}
+
+
+def sound_then_misplaced(path, flags):
+    """The second time, rank 1's experts are in the wrong order, in the model alone."""
+    statuses = [into_file(path / "sound", int, flags)]
+    build = TorchExperts.__init__
+
+    def reversed_in_the_model(self, case, weights, faults):
+        build(self, case, weights, faults)
+        if case.placement.rank == 1 and case.config.router == "auto":
+            self.down = self.down.flip(0)
+
+    TorchExperts.__init__ = reversed_in_the_model
+    return [*statuses, into_file(path / "misplaced", int, flags)]
+
+
+def test_a_models_logits_are_held_against_one_ranks(tmp_path):
+    from tests.transformers_host.checkpoints import small_checkpoint
+
+    folder = small_checkpoint(tmp_path / "model")
+    assert run_ranks(2, sound_then_misplaced, tmp_path, f"--model {folder} --executor torch")[0] == [0, 1]
+    sound, misplaced = (json.loads((tmp_path / name).read_text()) for name in ("sound", "misplaced"))
+    assert sound["logits"]["error"] < 1e-5
+    assert (sound["config"]["hidden_size"], sound["trials"][0]["format"]) == (64, "fp32")
+    assert not failed(misplaced) and "from one rank's" in misplaced["failures"][0]
