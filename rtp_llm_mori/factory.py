@@ -20,8 +20,9 @@ from rtp_llm_mori.placement import Placement
 from rtp_llm_mori.plan import Plan
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.steps import Steps
-from rtp_llm_mori.strategy import Strategy, check_libraries, choose
+from rtp_llm_mori.strategy import Strategy, check_libraries
 from rtp_llm_mori.tensor_parallel import Gather, TpGroup
+from rtp_llm_mori.tuned import Tuned
 from rtp_llm_mori.watchdog import Watchdog
 from rtp_llm_mori.weights import ExpertWeights
 
@@ -54,6 +55,7 @@ class FusedMoeFactory:
             raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {peers.size}")
         with peers.together("the libraries"):
             check_libraries(config)
+        self._tuned = Tuned.read(config.tuning_file, peers)
         hosts = peers.exchange("the topology", socket.gethostname())
         self._ranks_per_node = tuple(len(list(ranks)) for _, ranks in groupby(hosts))
         if config.fake_balance_expert and peers.rank == 0:
@@ -70,16 +72,21 @@ class FusedMoeFactory:
         with self.peers.together(f"checking layer {index}"):
             weights = weights.checked(len(self.placement.local), config.hidden_size, config.intermediate_size)
             case = self.case(weights)
-            strategy = choose(case)
+            choice = self._tuned.choose(case)
+        strategy = choice.strategy
         kind = {"format": case.format.value, "activation dtype": str(case.dtype), "biases": case.has_bias}
-        self.peers.agree(f"layer {index}'s kind", kind | {"device": case.hardware.arch, "strategy": str(strategy)})
+        kind |= {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
+        self.peers.agree(f"layer {index}'s kind", kind)
         faults = self._steps.faults = self._steps.faults or Faults(case.hardware.device, config.expert_num)
         with torch.cuda.device_of(weights.gate_up), self.peers.together(f"building layer {index}"):
             router = self._router(case, strategy, faults)
             executor = strategy.executor(case, weights, faults)
+            choice.apply(router, executor)
             layer = FusedMoe(index, strategy, router, executor, self._steps, self._tp)
-        if self.peers.rank == 0 and all(other.strategy != strategy for other in self.layers):
-            _log.info(f"{case.format.value} experts on {self.peers.size} x {case.hardware.name}: {strategy.explain()}")
+        if self.peers.rank == 0 and all((it.strategy, it.case.format) != (strategy, case.format) for it in self.layers):
+            level = logging.WARNING if choice.path and not choice.entries else logging.INFO
+            where = f"{self.peers.size} x {case.hardware.name}"
+            _log.log(level, f"{case.format.value} experts on {where}: {choice.explain()}")
         self.layers.append(layer)
         return layer
 

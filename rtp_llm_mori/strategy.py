@@ -1,8 +1,10 @@
 """Choosing a router and an executor, with the reason for every one passed over."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import product
 from typing import Any, TypeVar
 
 from rtp_llm_mori.case import Case
@@ -37,6 +39,10 @@ class Strategy:
         wire = f", sending {self.wire.quantization.value}" if self.wire else ""
         return f"{self.router.__name__} + {self.executor.__name__}{wire}"
 
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.router.name, self.executor.name
+
     def explain(self) -> str:
         return "\n  ".join([str(self), *self.refusals])
 
@@ -50,6 +56,24 @@ def check_libraries(config: MoeConfig) -> None:
 def choose(case: Case) -> Strategy:
     router, router_refusals = _first("router", case.config.router, router_verdicts(case))
     executor, executor_refusals = _first("executor", case.config.executor, executor_verdicts(case))
+    return _paired(case, router, executor, (*router_refusals, *executor_refusals))
+
+
+def usable_strategies(case: Case) -> list[Strategy]:
+    """All that the options allow, best first."""
+    routers = _accepting(case.config.router, router_verdicts(case))
+    strategies = []
+    for router, executor in product(routers, _accepting(case.config.executor, executor_verdicts(case))):
+        with suppress(ValueError):  # it does not fit the card
+            strategies.append(_paired(case, router, executor, ()))
+    return strategies
+
+
+def _accepting(asked: str, verdicts: dict[Part, str | None]) -> list[Part]:
+    return [part for part, reason in verdicts.items() if reason is None and asked.lower() in ("auto", part.name)]
+
+
+def _paired(case: Case, router: type[Router], executor: type[Executor], refusals: tuple[str, ...]) -> Strategy:
     needed, card = router.buffer_bytes(case) + executor.scratch_bytes(case), case.hardware.memory
     if card and needed > card:
         raise ValueError(
@@ -57,7 +81,7 @@ def choose(case: Case) -> Strategy:
             f"{needed / 2**30:.1f} GiB of buffers, and the card has {card / 2**30:.1f} GiB; lower it"
         )
     wire = Wire.choose(case, executor.input_quantization(case))
-    return Strategy(router, executor, wire, (*router_refusals, *executor_refusals))
+    return Strategy(router, executor, wire, refusals)
 
 
 def router_verdicts(case: Case) -> dict[type[Router], str | None]:

@@ -1,10 +1,12 @@
 """How a router or an executor offers its launch settings to the tuner, and takes tuned ones."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, get_type_hints
+from dataclasses import asdict
+from typing import Any
 
-Fields = Mapping[str, Any]  # one setting, as JSON holds it
+from rtp_llm_mori.stored import build
+
+Knobs = dict[str, dict[str, Any]]  # each knob's setting, as JSON holds it
 
 
 class Tunable:
@@ -39,24 +41,14 @@ class Tunable:
             self._in_force[load] = found
         return found
 
-    def pin(self, load: int, knobs: Mapping[str, Fields]) -> None:
+    def pin(self, load: int, knobs: Knobs) -> None:
         """Replace this load's pins. What is left out keeps its default, and a graph keeps what it captured."""
         defaults, pinned = self.default_settings(load), {}
         for knob, fields in knobs.items():
             if knob not in defaults:
                 raise ValueError(f"{type(self).__name__} has no knob {knob!r}; it has {', '.join(defaults) or 'none'}")
-            pinned[knob] = _changed(defaults[knob], fields)
+            default = defaults[knob]
+            pinned[knob] = build(type(default), asdict(default) | fields if isinstance(fields, dict) else fields)
             self.check_setting(knob, pinned[knob])
         self.pins[load] = pinned
         self._in_force.clear()
-
-
-def _changed(default: Any, fields: Fields) -> Any:
-    kind = type(default)
-    types = get_type_hints(kind)
-    for name, value in fields.items():
-        if name not in types:
-            raise ValueError(f"{kind.__name__} has no field {name!r}; it has {', '.join(types)}")
-        if not isinstance(value, types[name]) or (types[name] is int and isinstance(value, bool)):
-            raise ValueError(f"{kind.__name__}'s {name} is {value!r}; it must be like {getattr(default, name)!r}")
-    return replace(default, **fields)

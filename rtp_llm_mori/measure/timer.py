@@ -3,29 +3,22 @@
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from rtp_llm_mori.measure.timing import Timing
 from rtp_llm_mori.peers import Peers
 
 Lap = Callable[[], None]
 Work = Callable[[Lap], object]  # it may call its argument between stages, to have them timed apart
+Select = Callable[[int], object]
 
 _EVICTING_BYTES = 512 << 20  # twice the Infinity Cache of an MI300X
-_FEWEST, _MOST = 5, 200
-
-
-class Timing(NamedTuple):
-    us: float  # the median over the repeats, of the slowest rank
-    noise_us: float  # half their interquartile range
-    stages_us: tuple[float, ...]
-
-    def beats(self, other: "Timing") -> bool:
-        """By more than both spreads, and more than the 2% by which one session differs from the next."""
-        return other.us - self.us > max(self.noise_us + other.noise_us, 0.02 * other.us)
+_FEWEST, _MOST = 7, 200
 
 
 class Timer:
@@ -47,37 +40,43 @@ class Timer:
     def time(self, work: Work, seconds: float = 0.05) -> Timing:
         return self.compare([work], seconds)[0]
 
-    def compare(self, works: Sequence[Work], seconds: float = 0.05) -> list[Timing]:
-        """About `seconds` for each. They take turns, so that a drifting clock rate favours none."""
-        for work in works:
-            work(lambda: None)  # compiles
+    def compare(self, works: Sequence[Work], seconds: float = 0.05, select: Select = lambda _: None) -> list[Timing]:
+        """About `seconds` for each. They take turns, so that a drifting clock rate favours none.
+
+        `select` is given a work's index, untimed, before that work's Python runs.
+        """
         if self.mode == "graph":
             torch.cuda.empty_cache()  # the pools of earlier graphs, which cannot be freed during a capture
-            works = [self._captured(work) for work in works]
-        self._samples(works, 1)
+            works = [self._captured(work, partial(select, index)) for index, work in enumerate(works)]
+            return self._timed(works, seconds, lambda _: None)
+        return self._timed(works, seconds, select)
+
+    def _timed(self, works: Sequence[Work], seconds: float, select: Select) -> list[Timing]:
+        self._samples(works, select, 1)
         began = time.perf_counter()
-        self._samples(works, 1)
+        self._samples(works, select, 1)
         each = max(self._from_all(time.perf_counter() - began)) / len(works)
-        mine = self._samples(works, min(max(int(seconds / each), _FEWEST), _MOST))
+        mine = self._samples(works, select, min(max(int(seconds / each), _FEWEST), _MOST))
         return [_summary(np.array(ranks)) for ranks in zip(*self._from_all(mine), strict=True)]
 
     def _from_all(self, value: Any) -> list[Any]:
         return self._peers.exchange("timings", value) if self._peers else [value]
 
-    def _samples(self, works: Sequence[Work], repeats: int) -> list[list[list[float]]]:
+    def _samples(self, works: Sequence[Work], select: Select, repeats: int) -> list[list[list[float]]]:
         """Microseconds by work, repeat and stage."""
         self._from_all(None)  # lines the ranks up; their own collectives then keep them so
-        turns = [[self._marked(work) for work in works] for _ in range(repeats)]
+        turns = [[self._marked(work, partial(select, i)) for i, work in enumerate(works)] for _ in range(repeats)]
         if self._on_gpu:
             torch.cuda.synchronize()
         return [[self._spans(marks) for marks in repeated] for repeated in zip(*turns, strict=True)]
 
-    def _marked(self, work: Work) -> list[Any]:
+    def _marked(self, work: Work, select: Callable[[], object]) -> list[Any]:
         marks: list[Any] = []
 
         def lap() -> None:
             marks.append(torch.cuda.current_stream().record_event(_event()) if self._on_gpu else time.perf_counter())
 
+        select()
         if self._on_gpu:
             self._evictor.sum()  # a read, since writing would leave dirty lines for the work to flush
             if self.mode == "eager":
@@ -90,7 +89,7 @@ class Timer:
     def _spans(self, marks: list[Any]) -> list[float]:
         return [1e3 * a.elapsed_time(b) if self._on_gpu else 1e6 * (b - a) for a, b in pairwise(marks)]
 
-    def _captured(self, work: Work) -> Work:
+    def _captured(self, work: Work, select: Callable[[], object]) -> Work:
         """One graph for each stage, since ROCm cannot time events inside a graph."""
         graphs: list[torch.cuda.CUDAGraph] = []
         pool = torch.cuda.graph_pool_handle()
@@ -109,10 +108,11 @@ class Timer:
                 lap()
                 graph.replay()
 
+        select()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # one rank dispatches nothing
-            work(lambda: None)  # libraries set up each new stream on first use
+            work(lambda: None)  # compiles, and lets libraries set up this stream
             torch.cuda.synchronize()
             begin()
             try:

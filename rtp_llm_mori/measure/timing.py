@@ -1,0 +1,14 @@
+"""A measured time, and when one is really shorter than another."""
+
+from typing import NamedTuple
+
+_LEAST_GAIN = 0.01  # however steady the repeats were
+
+
+class Timing(NamedTuple):
+    us: float  # the median over the repeats, of the slowest rank
+    noise_us: float  # half their interquartile range
+    stages_us: tuple[float, ...] = ()
+
+    def beats(self, other: "Timing") -> bool:
+        return other.us - self.us > max(self.noise_us + other.noise_us, _LEAST_GAIN * other.us)
