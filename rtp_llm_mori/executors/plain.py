@@ -1,6 +1,7 @@
 """The executor in plain torch, for the CPU and for whatever the others decline."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rtp_llm_mori.case import Case
@@ -59,11 +60,14 @@ class TorchExperts(Executor):
     def _project(self, name: str, x: Tensor, experts: Tensor, used: list[int], sizes: list[int]) -> Tensor:
         """Rows sorted by expert, each times its expert's matrix, in float32."""
         matrices, scales, bias = (getattr(self, name + suffix) for suffix in ("", "_scale", "_bias"))
-        products = x.new_empty(len(x), matrices.shape[1])
-        for expert, inputs, outputs in zip(used, x.split(sizes), products.split(sizes), strict=True):
-            matrix = matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
-            torch.mm(inputs, matrix.T, out=outputs)
-        return products.float() if bias is None else products.float().add_(bias[experts])
+        products = [
+            F.linear(
+                inputs, matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
+            )
+            for expert, inputs in zip(used, x.split(sizes), strict=True)
+        ]
+        joined = torch.cat(products).float() if used else x.new_empty(0, matrices.shape[1], dtype=torch.float32)
+        return joined if bias is None else joined.add_(bias[experts])
 
     def _expand(self, name: str, codes: Tensor, scale: Tensor) -> Tensor:
         if self.case.format is Format.MXFP4:
