@@ -33,6 +33,7 @@ class Faults:
         """What has been reported since the last call, if anything."""
         if not any(self._seen):
             return None
-        found = [self._messages[fault] for fault in Fault if self._seen[fault]]
-        self.flags.zero_()
-        return "; ".join(found)
+        found = [fault for fault in Fault if self._seen[fault]]
+        for fault in found:
+            self._seen[fault] = 0
+        return "; ".join(self._messages[fault] for fault in found)

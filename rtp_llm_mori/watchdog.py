@@ -17,6 +17,7 @@ class Watchdog:
     that, because a driver call from it would invalidate a graph capture in another thread.
     """
 
+    @torch.inference_mode(False)  # or a call outside that mode could not write these tensors
     def __init__(self, device: torch.device, rank: int, timeout_s: float) -> None:
         self._rank, self._timeout_s = rank, timeout_s
         self._on_device = torch.zeros(1, dtype=torch.int64, device=device)
