@@ -1,5 +1,12 @@
-"""Hugging Face Transformers as a host."""
+"""Hugging Face Transformers as a host. Importing this registers `experts_implementation="rtp_llm_mori"`."""
 
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface
+
+from rtp_llm_mori.hosts.transformers.implementation import EXPERTS_IMPLEMENTATION, experts_forward
 from rtp_llm_mori.hosts.transformers.loading import from_pretrained
 
-__all__ = ["from_pretrained"]
+__all__ = ["EXPERTS_IMPLEMENTATION", "from_pretrained"]
+
+ExpertsInterface.register(EXPERTS_IMPLEMENTATION, experts_forward)
+FP8ExpertsInterface.register(EXPERTS_IMPLEMENTATION, experts_forward)

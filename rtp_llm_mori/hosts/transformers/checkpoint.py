@@ -1,8 +1,9 @@
 """The tensors in safetensors files, each with its scale, read on demand."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
 # Calibrated scales of activations and of the KV cache. The former are computed for each token here,
 # and the latter stays unquantised, so both are at least as precise as the checkpoint expects.
 _CALIBRATION = re.compile(r"[._](input|output|activation|kv|k|v|q|prob)_scale$")
+_FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class Matrix(NamedTuple):
@@ -36,20 +39,12 @@ class Stored:
     name: str
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
-    path: Path
-    file: Any
+    read: Callable[[int | None], Tensor]  # one expert of a stack, or else the whole tensor
     scale: "Stored | None" = None
 
     @property
     def is_quantized(self) -> bool:
         return self.dtype.startswith(("F8", "F4")) or (self.dtype in ("U8", "I8") and len(self.shape) > 1)
-
-    def read(self, expert: int | None = None) -> Tensor:
-        """The whole tensor, or one expert of a stack. Mapped pages count as memory, so no map outlives its tensor."""
-        if expert is None:
-            return self.file.get_tensor(self.name)
-        with safe_open(self.path, "pt") as mapped:  # without a map, slicing reads the whole stack
-            return mapped.get_slice(self.name)[expert]
 
     def read_matrix(self, expert: int | None = None, transposed: bool = False) -> Matrix:
         values = self.read(expert)
@@ -64,7 +59,7 @@ class Stored:
                 return Matrix(values, scale.reshape(-1, 1).expand(rows, 1))
             if scale.shape in (blocks, (1, 1)):
                 return Matrix(values, scale.expand(blocks))
-        elif self.dtype in ("U8", "I8", "F4") and self.scale.dtype in ("U8", "F8_E8M0") and scale.dim() == 2:
+        elif values.dtype in _FP4_PAIRS and scale.dtype in _E8M0 and scale.dim() == 2:
             values = values.view(torch.uint8).flatten(1)
             if values.shape == (len(scale), scale.shape[1] * MX_BLOCK // 2):
                 return Matrix(values, scale.view(torch.uint8))
@@ -84,9 +79,11 @@ def list_tensors(paths: Iterable[Path], quantized: bool) -> dict[str, Stored]:
             raise ValueError(f"{path} is truncated or is not a safetensors file ({error}); download it again") from None
         for name in file.offset_keys():
             if name in tensors:
-                raise ValueError(f"{name} is in both {tensors[name].path.name} and {path.name}; save the model again")
+                raise ValueError(f"{name} is in {path.name} and in another shard; save the model again")
             header = file.get_slice(name)
-            tensors[name] = Stored(name, header.get_dtype(), tuple(header.get_shape()), path, file)
+            tensors[name] = Stored(
+                name, header.get_dtype(), tuple(header.get_shape()), partial(_read, path, file, name)
+            )
     if not quantized:
         return tensors
     for name in list(tensors):
@@ -96,6 +93,14 @@ def list_tensors(paths: Iterable[Path], quantized: bool) -> dict[str, Stored]:
             if scale := next((scale for scale in scales if scale in tensors), None):
                 tensors[plain] = replace(tensors.pop(name), scale=tensors.pop(scale))
     return {name: stored for name, stored in tensors.items() if not _CALIBRATION.search(name)}
+
+
+def _read(path: Path, file: Any, name: str, expert: int | None) -> Tensor:
+    """Mapped pages count as memory, so no map outlives its tensor."""
+    if expert is None:
+        return file.get_tensor(name)
+    with safe_open(path, "pt") as mapped:  # without a map, slicing reads the whole stack
+        return mapped.get_slice(name)[expert]
 
 
 def check_scaled(tensors: Iterable[Stored]) -> None:

@@ -25,7 +25,7 @@ class _Unread:
     def __getitem__(self, index: Any) -> Tensor:
         with self.lock:
             if self.stored.scale is None:
-                return self.stored.read().to(self.device)[index]
+                return self.stored.read(None).to(self.device)[index]
             matrix = Matrix(*(part.to(self.device) for part in self.stored.read_matrix() if part is not None))
             values = matrix.dequantized().to(self.dtype)
             if not values.isfinite().all():

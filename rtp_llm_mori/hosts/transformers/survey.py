@@ -10,7 +10,8 @@ from rtp_llm_mori.activation import Activation
 from rtp_llm_mori.config import MoeConfig
 
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
-_PARAMETERS = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
+_SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
+_PARAMETERS = {f"{part}_proj{suffix}" for part in ("gate_up", "down") for suffix in _SUFFIXES}
 
 
 def experts_modules(model: nn.Module) -> dict[str, Any]:
@@ -37,7 +38,12 @@ def _layer_fields(module: Any) -> dict[str, Any]:
         raise ValueError(f"{kind} also has {', '.join(extra)}; only two matrices and their biases are supported")
     if getattr(module, "has_post_expert_norm", False):
         raise ValueError(f"{kind} normalises each expert's output, which is not supported")
-    experts, hidden, inner = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
+    outputs = 2 if module.is_transposed else 1
+    experts, hidden, inner = (
+        len(module.down_proj),
+        module.down_proj.size(outputs),
+        module.gate_up_proj.size(outputs) // 2,
+    )
     return {"expert_num": experts, "hidden_size": hidden, "intermediate_size": inner, **_gate_fields(module)}
 
 
@@ -73,8 +79,8 @@ def _gate_fields(module: Any) -> dict[str, Any]:
         ours = Activation.of(MoeConfig(**fields))(gate, up)
         if ((ours - expected).abs() <= 1e-5 * (expected.abs() + up.abs().clamp(max=limit))).all():
             return fields
-    function = getattr(module.config, "hidden_act", None) or type(getattr(module, "act_fn", module)).__name__
+    function = type(module.act_fn).__name__ if hasattr(module, "act_fn") else "its own function"
     raise ValueError(
-        f"the gate of {type(module).__name__} (activation {function}) is not supported; "
+        f"the gate of {type(module).__name__}, which uses {function}, is not supported; "
         "SiLU, GELU, ReLU and gpt-oss's gate are, each with or without a clamp on its inputs"
     )
