@@ -1,0 +1,165 @@
+"""One rank's requests, in Transformers' continuous batching."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
+from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
+
+from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.hosts.transformers.patience import patiently
+from rtp_llm_mori.peers import PeerError, describe
+from rtp_llm_mori.serve.messages import Event, Order
+from rtp_llm_mori.serve.sampling import NO_TOKEN, choose_tokens
+from rtp_llm_mori.serve.tally import Tally
+
+_PAGE = 256  # tokens; Transformers' default
+_SPARE = _PAGE  # its scheduler allocates a page ahead
+_CPU_CACHE_TOKENS = 16384  # Transformers would give most of the machine's memory to every rank
+_GPU_MEMORY_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of one rank. None takes the default for the device."""
+
+    max_batch_size: int = 64
+    max_batch_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    enable_cuda_graph: bool = False
+
+
+class Batcher:
+    """Drives a manager's scheduler, cache and model runner from the caller's thread. Every rank builds one.
+
+    The manager's own thread is never started: it skips the model when it has no requests, and would leave
+    the other ranks without this one's experts.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: Any, capacity: Capacity) -> None:
+        self.factory: FusedMoeFactory = model.moe_factory
+        self._model = model
+        self._orders: dict[str, Order] = {}
+        config = _batching_config(model, capacity)
+        self.tally = Tally(self.factory, config.max_batch_tokens, model.device)
+        self._logits = _LogitsTap(config.max_requests_per_batch, model)
+        with patiently(self.factory.peers, "compiling kernels"):
+            self.factory.warmup()
+        try:
+            self._start(config)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise ValueError(f"the KV cache does not fit ({error}); lower --kv_cache_tokens") from error
+        except PeerError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"Transformers' continuous batching cannot run this {type(model).__name__} ({describe(error)}); "
+                "try a newer Transformers, or `rtp-llm-mori generate`"
+            ) from error
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        room = min(self.factory.peers.exchange("the KV cache's size", _longest_request(self._processor.cache)))
+        self.context: int = min(room, positions or room)
+
+    def add(self, order: Order) -> None:
+        self._orders[order.id] = order
+        ends = None if order.ignore_eos else self._model.generation_config.eos_token_id
+        self._manager.add_request(order.prompt, order.id, order.max_tokens, streaming=True, eos_token_id=ends)
+
+    def cancel(self, request_id: str) -> None:
+        if self._orders.pop(request_id, None):
+            self._manager.cancel_request(request_id)
+            # After an eviction the scheduler admits nobody until a request finishes, and this one never will.
+            self._processor.scheduler.block_new_requests = False
+
+    @torch.no_grad()
+    def step(self) -> list[Event]:
+        """One forward pass. Every rank calls this together, with or without requests of its own."""
+        processor, io = self._processor, self._processor.inputs_and_outputs
+        has_batch = processor.prepare_next_batch()
+        # Opened out here, because a replayed graph runs no Python.
+        with self.factory.step(io.num_q_tokens if has_batch else 0) as plan:
+            if has_batch:
+                self.tally.expect(io.total_seqlen_q)
+                runner = processor.model_runner
+                runner.compute_batch(self._model, io.get_model_kwargs(use_padding=runner.pad_inputs))
+            elif plan.rounds:
+                for layer in self.factory.layers:
+                    layer.idle()
+        if has_batch:
+            states = [request.state for request in io.requests_in_batch if request.has_new_token]
+            orders = [self._orders[state.request_id] for state in states]
+            positions = [state.current_len() for state in states]
+            io.output_ids[0, : len(states)] = choose_tokens(self._logits.latest[: len(states)], orders, positions)
+            processor.update_batch()
+        outputs = self._manager.output_router.output_queue
+        return [self._event(outputs.get()) for _ in range(outputs.qsize())]
+
+    def _start(self, config: ContinuousBatchingConfig) -> None:
+        self._manager = self._model.init_continuous_batching(GenerationConfig(do_sample=False, eos_token_id=-1), config)
+        self._manager.logit_processor = ContinuousBatchingLogitsProcessorList(LogitsProcessorList([self._logits]))
+        self._manager.warmup()
+        self._processor = self._manager.batch_processor
+        if stream := self._processor.inputs_and_outputs.compute_stream:
+            # Inputs, idle rounds and sampling share the model's stream, so that none can overtake it.
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(stream)
+        # Some models fail only once they write or read the cache.
+        self.add(Order("trial", [0], max_tokens=2, ignore_eos=True))
+        self.step()
+        self.step()
+        self.tally.take()
+
+    def _event(self, output: Any) -> Event:
+        order = self._orders[output.request_id]
+        if output.error or output.generated_tokens[-1] == NO_TOKEN:
+            self.cancel(order.id)
+            return Event(order.id, error=output.error or "the model gave NaN or infinite logits; try another --dtype")
+        token = output.generated_tokens[-1]
+        if not output.is_finished():
+            return Event(order.id, token)
+        del self._orders[order.id]
+        ends = self._model.generation_config.eos_token_id
+        is_end = not order.ignore_eos and token in (ends if isinstance(ends, list) else [ends])
+        return Event(order.id, token, "stop" if is_end else "length")
+
+
+class _LogitsTap:
+    """Takes the logits out of the runner, whose sampling has one seed and one mode for all requests."""
+
+    supports_continuous_batching = True
+
+    def __init__(self, max_rows: int, model: Any) -> None:
+        vocabulary = model.config.get_text_config().vocab_size
+        self.latest = torch.empty(max_rows, vocabulary, dtype=torch.float32, device=model.device)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.latest[: len(scores)] = scores
+        return scores[:, :1]  # the runner's own choice is overwritten, so make it cheap
+
+
+def _batching_config(model: Any, capacity: Capacity) -> Any:
+    factory, on_cpu = model.moe_factory, model.device.type == "cpu"
+    capturable = all(layer.executor.capturable for layer in factory.layers)
+    if capacity.enable_cuda_graph and (factory.peers.size > 1 or on_cpu or not capturable):
+        # Each rank would capture and replay by its own batch, and a collective must be captured by all or none.
+        raise ValueError("--enable_cuda_graph needs one rank, a GPU and an executor other than torch; drop the flag")
+    batch_tokens = capacity.max_batch_tokens or (512 if on_cpu else 2048)
+    cache_tokens = capacity.kv_cache_tokens or (_CPU_CACHE_TOKENS if on_cpu else None)
+    return ContinuousBatchingConfig(
+        num_blocks=cache_tokens and -(-(cache_tokens + _SPARE) // _PAGE),
+        max_memory_percent=_GPU_MEMORY_SHARE,
+        max_batch_tokens=batch_tokens,
+        max_requests_per_batch=min(capacity.max_batch_size, batch_tokens),
+        use_cuda_graph=capacity.enable_cuda_graph,
+        use_async_batching=False,
+        disable_nccl_graph_mixing=False,
+    )
+
+
+def _longest_request(cache: Any) -> int:
+    if hasattr(cache, "max_single_request_tokens"):
+        return cache.max_single_request_tokens - _SPARE
+    return cache.num_blocks // cache.num_groups * _PAGE - _SPARE  # Transformers 5.17

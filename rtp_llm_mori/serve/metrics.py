@@ -1,0 +1,50 @@
+"""What /metrics shows."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from rtp_llm_mori.placement import Placement
+from rtp_llm_mori.serve.desk import Desk
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+_PREFIX = "rtp_llm_mori"
+
+
+class Metrics:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self.requests = Counter(f"{_PREFIX}_requests", "Requests that have ended", ["outcome"], registry=registry)
+        self.refusals = Counter(f"{_PREFIX}_refusals", "Error responses", ["status"], registry=registry)
+        self.first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token")
+        self.next_token = self._seconds("time_between_tokens", "From one of a request's tokens to the next")
+        self.duration = self._seconds("request_duration", "From a request's arrival to its last token")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        desk = self._desk
+        for kind, name, about, values in (
+            (GaugeMetricFamily, "open_requests", "Requests running or waiting", desk.open_requests),
+            (CounterMetricFamily, "prompt_tokens", "Prompt tokens accepted", desk.prompt_tokens),
+            (CounterMetricFamily, "generated_tokens", "Tokens generated", desk.generated_tokens),
+        ):
+            family = kind(f"{_PREFIX}_{name}", about, labels=["rank"])
+            for rank, value in enumerate(values):
+                family.add_metric([str(rank)], value)
+            yield family
+        about = "Tokens routed to an expert, summed over layers; the rank is the one that holds it"
+        experts = CounterMetricFamily(f"{_PREFIX}_expert_tokens", about, labels=["expert", "rank"])
+        placement = Placement(len(desk.expert_tokens), len(desk.open_requests))
+        for rank in range(placement.ep_size):
+            for expert in placement.experts_of(rank):
+                experts.add_metric([str(expert), str(rank)], desk.expert_tokens[expert])
+        yield experts
+
+    def _seconds(self, name: str, about: str) -> Histogram:
+        return Histogram(f"{_PREFIX}_{name}_seconds", about, buckets=_SECONDS, registry=self._registry)
