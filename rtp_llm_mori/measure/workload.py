@@ -1,0 +1,102 @@
+"""A batch to time on a built layer, and the check that must pass before the time counts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rtp_llm_mori.check.outcome import error_limit
+from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.measure.routing import routed_batch
+from rtp_llm_mori.reference import Batch, RandomLayer, row_errors
+from rtp_llm_mori.rows import Rows
+
+Answers = list[tuple[Batch, Tensor]]
+
+
+class Workload:
+    """`tokens` on every rank, for the factory's only layer, which holds `layer`'s weights."""
+
+    def __init__(
+        self, factory: FusedMoeFactory, layer: RandomLayer, tokens: int, skew: float | None, seed: int
+    ) -> None:
+        self.factory, self.layer, self.tokens = factory, layer, tokens
+        (self.moe,) = factory.layers
+        self._ranks = factory.peers.size
+        self.whole = routed_batch(layer, tokens, self._ranks, skew, seed)
+        self.mine = self._my_part(self.whole)
+        self._arrived = self._received(self.whole)
+        self._limit = error_limit(self.moe.case, self.moe.strategy)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        with self.factory.step(counts=[self.tokens] * self._ranks):
+            yield
+
+    def run_layer(self) -> Tensor:
+        return self.moe(*self.mine)
+
+    def run_router(self) -> None:
+        """Dispatch and combine, which only work as a pair."""
+        router, wire, tokens = self.moe.router, self.moe.strategy.wire, Rows(*self.mine)
+        out = torch.empty_like(tokens.x)
+        router.combine(router.dispatch(wire.encode(tokens) if wire else tokens, self.tokens, out))
+
+    def run_executor(self) -> Tensor:
+        """With no other rank involved."""
+        return self._execute(self._arrived, torch.empty_like(self.whole[0]))
+
+    def layer_error(self) -> str | None:
+        """Collective: how this rank's output is wrong, if it is."""
+        with self.step():
+            return self._error(self._layer_answers, lambda batch: self.moe(*batch))
+
+    def executor_error(self) -> str | None:
+        def run(batch: Batch) -> Tensor:
+            return self._execute(self._received(batch), torch.full_like(batch[0], torch.nan))
+
+        return self._error(self._executor_answers, run)
+
+    def _error(self, answers: Answers, run: Callable[[Batch], Tensor]) -> str | None:
+        worst = max(float(row_errors(run(batch), expected).max()) for batch, expected in answers)
+        return f"a row is off by {worst:.3g} (limit {self._limit:g})" if worst > self._limit else None
+
+    @cached_property
+    def _layer_answers(self) -> Answers:
+        return self._answers([self._my_part(self._hard), self.mine], None)
+
+    @cached_property
+    def _executor_answers(self) -> Answers:
+        return self._answers([self._hard, self.whole], self.factory.local_experts)
+
+    @cached_property
+    def _hard(self) -> Batch:
+        """From the bucket's other end. With two batches in turn, no buffer already holds the right answer."""
+        x, weights, ids = self.layer.batch(self._ranks * (self.tokens // 2 + 1))
+        return x, weights, ids.int()
+
+    def _answers(self, batches: list[Batch], experts: Sequence[int] | None) -> Answers:
+        x, weights, ids = map(torch.cat, zip(*batches, strict=True))
+        answers = self.layer.output(x, weights, ids, experts).split([len(batch[0]) for batch in batches])
+        return list(zip(batches, answers, strict=True))
+
+    def _my_part(self, batch: Batch) -> Batch:
+        x, weights, ids = (part.chunk(self._ranks)[self.factory.peers.rank].clone() for part in batch)
+        return x, weights, ids
+
+    def _received(self, batch: Batch) -> Rows:
+        wire = self.moe.strategy.wire
+        return wire.decode(wire.encode(Rows(*batch))) if wire else Rows(*batch)
+
+    def _execute(self, rows: Rows, out: Tensor) -> Tensor:
+        if not self.factory.local_experts:
+            return out.zero_()
+        self.moe.executor.run(rows, out, self.tokens * self.layer.config.moe_k)
+        return out
+
+
+def first_complaint(complaints: Sequence[str | None]) -> str | None:
+    """Of one for each rank."""
+    return next((f"on rank {rank}, {complaint}" for rank, complaint in enumerate(complaints) if complaint), None)

@@ -1,0 +1,1 @@
+"""The search behind `rtp-llm-mori tune`."""
