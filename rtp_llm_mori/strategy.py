@@ -15,13 +15,19 @@ from rtp_llm_mori.executors.plain import TorchExperts
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
-from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, why_unusable
+from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, MoriEpLowLatencyRouter, why_unusable
 from rtp_llm_mori.wire import Wire
 
 Part = TypeVar("Part", type[Router], type[Executor])
 
 # Best first. Those that other packages add come before these.
-ROUTERS: tuple[type[Router], ...] = (LocalRouter, MoriEpIntranodeRouter, MoriEpInternodeRouter, TorchDistributedRouter)
+ROUTERS: tuple[type[Router], ...] = (
+    LocalRouter,
+    MoriEpIntranodeRouter,
+    MoriEpInternodeRouter,
+    MoriEpLowLatencyRouter,
+    TorchDistributedRouter,
+)
 EXECUTORS: tuple[type[Executor], ...] = (
     *AITER_EXECUTORS,
     TorchExperts,

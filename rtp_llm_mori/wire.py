@@ -1,6 +1,11 @@
 """Quantising tokens for the trip between ranks."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from types import ModuleType
+
+import torch
 
 from rtp_llm_mori import quant
 from rtp_llm_mori.case import Case
@@ -29,15 +34,40 @@ class Wire:
         return cls(case, chosen, chosen is native) if chosen else None
 
     def encode(self, tokens: Rows) -> Rows:
-        if self.quantization is Quantization.MXFP4:
-            codes, scale = quant.quantize_mxfp4(tokens.x)
+        x, dtype = tokens.x, self.case.fp8_dtype
+        block = FP8_BLOCK if self.quantization is Quantization.FP8_BLOCK else None
+        is_mxfp4 = self.quantization is Quantization.MXFP4
+        if kernels := self._kernels:
+            codes, scale = kernels.quantize_mxfp4(x) if is_mxfp4 else kernels.quantize_fp8(x, block, dtype)
+        elif is_mxfp4:
+            codes, scale = quant.quantize_mxfp4(x, clip=False)
         else:
-            block = FP8_BLOCK if self.quantization is Quantization.FP8_BLOCK else tokens.x.shape[1]
-            codes, scale = quant.quantize_fp8(tokens.x, block, self.case.fp8_dtype)
-        return tokens._replace(x=codes, scale=scale)
+            codes, scale = quant.quantize_fp8(x, block or x.shape[1], dtype)
+        return Rows(codes, tokens.weights, tokens.ids, scale, tokens.count)
 
     def decode(self, rows: Rows) -> Rows:
         if self.executor_takes_it or rows.scale is None:
             return rows
-        expand = quant.dequantize_mxfp4 if self.quantization is Quantization.MXFP4 else quant.dequantize_fp8
-        return rows._replace(x=expand(rows.x, rows.scale).to(self.case.dtype), scale=None)
+        if kernels := self._kernels:
+            x = kernels.expand(rows.x, rows.scale, rows.count, self.case.dtype)
+        else:
+            expand = quant.dequantize_mxfp4 if self.quantization is Quantization.MXFP4 else quant.dequantize_fp8
+            x = expand(rows.x, rows.scale).to(self.case.dtype)
+        return Rows(x, rows.weights, rows.ids, None, rows.count)
+
+    def warmup(self) -> None:
+        """Compile whatever `encode` and `decode` could need."""
+        x = torch.zeros(1, self.case.config.hidden_size, dtype=self.case.dtype, device=self.case.hardware.device)
+        rows = self.encode(Rows(x, x, x))  # neither looks at the routes
+        for count in (None, x.new_ones(1, dtype=torch.int32)):
+            self.decode(rows._replace(count=count))
+
+    @cached_property
+    def _kernels(self) -> ModuleType | None:
+        """The fused kernels, where they run: Triton has no FP8 on NVIDIA cards before Ada."""
+        hardware = self.case.hardware
+        if hardware.device.type != "cuda":
+            return None
+        if self.quantization is not Quantization.MXFP4 and not hardware.is_amd and int(hardware.arch[3:]) < 89:
+            return None
+        return import_module("rtp_llm_mori.kernels.codec")

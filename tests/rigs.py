@@ -41,6 +41,7 @@ class Rig:
 
 
 MORI = {"use_mori_ep": True, "executor": "torch"}
+LOW_LATENCY = {"router": "mori_low_latency"}
 REAL_MORI = {
     "options": {"use_mori_ep": True, "executor": "triton"},
     "formats": ("bf16", "fp16", "mxfp4", "fp8_block", "fp8_channel"),
@@ -75,6 +76,8 @@ RIGS = [
     ),
     Rig("mori-double-torch", mori.on_the_double, MORI, cpu_sizes=(1, 2, 3, 4, 6, 8), marks=(needs_wheel,)),
     Rig("mori-double-nodes-torch", mori.on_two_double_nodes, MORI, cpu_sizes=(2, 4, 8), marks=(needs_wheel,)),
+    Rig("mori-ll-double-torch", mori.on_the_double, MORI | LOW_LATENCY, cpu_sizes=(3,), marks=(needs_wheel,)),
+    Rig("mori-ll-triton", own_gpu, gpu_sizes=(2, 8), **REAL_MORI | {"options": LOW_LATENCY | {"executor": "triton"}}),
     Rig("mori-triton", own_gpu, gpu_sizes=(1, 2, 4, 8), **REAL_MORI),
     Rig("mori-nodes-triton", mori.on_two_halves_of_a_node, gpu_sizes=(2, 4, 8), **REAL_MORI),
     on_aiter_double("gloo-aiter-double", aiter.on_double, AITER, "gfx942", (1, 2)),

@@ -14,7 +14,10 @@ BLOCK = 256
 
 
 @triton.jit(do_not_specialize=["slots", "known"], do_not_specialize_on_alignment=["ids", "weights"])
-def remap_ids(ids, weights, table, flag, new_ids, new_weights, slots, known, BLOCK: tl.constexpr):
+def remap_ids(
+    ids: tl.tensor, weights: tl.tensor, table: tl.tensor, flag: tl.tensor, new_ids: tl.tensor, new_weights: tl.tensor,
+    slots: tl.tensor, known: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = slot < slots
     id = tl.load(ids + slot, inside, -1)

@@ -1,6 +1,7 @@
 """How one MoRI op is configured, and how much of the heap it takes."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -12,23 +13,23 @@ MIB = 1 << 20
 WAVE = 64  # threads in a warp
 
 
+class Kernel(Enum):
+    """As MoRI names them. InterNodeV1LL and AsyncLL are left out, since they mishandle an empty slot."""
+
+    IntraNode = auto()
+    IntraNodeLL = auto()
+    InterNodeV1 = auto()
+
+
 @dataclass(frozen=True)
 class Buffers:
     case: Case
+    kernel: Kernel
     wire: Quantization | None
 
     @property
     def nodes(self) -> int:
         return len(self.case.ranks_per_node)
-
-    @property
-    def kernel(self) -> str:
-        return "InterNodeV1" if self.nodes > 1 else "IntraNode"
-
-    @property
-    def zero_copy(self) -> bool:
-        """InterNodeV1 always copies what it combines."""
-        return self.nodes == 1
 
     @property
     def capacity(self) -> int:
@@ -47,6 +48,11 @@ class Buffers:
     def combine_dtype(self) -> torch.dtype:
         """Combine adds, and has no kernel for float16."""
         return torch.float32 if self.case.dtype == torch.float16 else self.case.dtype
+
+    @property
+    def width(self) -> int:
+        """Of a token as it is dispatched."""
+        return self.case.config.hidden_size // (2 if self.wire is Quantization.MXFP4 else 1)
 
     @property
     def scales(self) -> tuple[int, int]:
@@ -71,6 +77,15 @@ class Buffers:
         # The extra MiB covers signal buffers and alignment.
         return (-(-(rows * each_row + tokens * token + staging) // MIB) + 1) * MIB
 
+    @property
+    def private_bytes(self) -> int:
+        """Outside the heap: MoRI's five slot maps, and results that cannot be written straight to its buffer."""
+        case = self.case
+        element = self.combine_dtype.itemsize * (self.nodes > 1)
+        element += case.dtype.itemsize * (case.dtype != self.combine_dtype)
+        each_row = 20 * case.placement.most_per_rank + element * case.config.hidden_size
+        return case.placement.ep_size * self.capacity * each_row
+
     def op_config(self) -> Any:
         import mori.ops
 
@@ -86,8 +101,7 @@ class Buffers:
             max_num_inp_token_per_rank=self.capacity,
             num_experts_per_rank=placement.most_per_rank,
             num_experts_per_token=config.moe_k,
-            use_external_inp_buf=not self.zero_copy,
-            kernel_type=getattr(mori.ops.EpDispatchCombineKernelType, self.kernel),
+            kernel_type=getattr(mori.ops.EpDispatchCombineKernelType, self.kernel.name),
             # IntraNode ignores this, yet aborts unless it is a power of two that divides the ranks.
             gpu_per_node=ranks_here & -ranks_here,
         )

@@ -1,14 +1,18 @@
-"""How many blocks and warps MoRI's kernels are launched with."""
+"""How MoRI's kernels are launched. A phase is "dispatch" or "combine"."""
 
 import os
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
 
 from rtp_llm_mori.case import Case
-from rtp_llm_mori.routers.mori.buffers import Buffers
+from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.routers.mori.buffers import Buffers, Kernel
 
-Phase = Literal["dispatch", "combine"]
+PHASES = ("dispatch", "combine")
 MODE_VARIABLE = "MORI_EP_LAUNCH_CONFIG_MODE"
+FEWEST_WARPS = 3  # with fewer, IntraNodeLL sends routes and no tokens
 _MOST_WARPS = 16
 _LDS_WORDS = 63 * 1024 // 4  # of a block's 64 KiB, what the kernels leave for the launch to ask for
 
@@ -18,26 +22,26 @@ class Geometry:
     blocks: int
     warps: int  # in each block
     rdma_blocks: int = 0  # how many of the blocks talk to other nodes
+    zero_copy: bool = False  # peers read the results from where the executor wrote them
 
-    def checked(self, case: Case) -> "Geometry":
-        """Every geometry passes through here, wherever it came from: MoRI hangs or loses tokens on a bad one."""
-        rules = (
-            ("blocks", 1, case.hardware.processors, "each waits for the others, so all must be on the card at once"),
-            ("warps", 1, most_warps(case), "a block has no room for more"),
-            ("rdma_blocks", 1, self.blocks - 1, "some blocks must serve other nodes, and some this one")
-            if len(case.ranks_per_node) > 1
-            else ("rdma_blocks", 0, 0, "there is one node"),
-        )
-        for name, lowest, highest, reason in rules:
-            if type(value := getattr(self, name)) is not int or not lowest <= value <= highest:
-                raise ValueError(f"{self} is refused: {name} must be from {lowest} to {highest}, because {reason}")
-        return self
+    def keywords(self) -> dict[str, int]:
+        return {"block_num": self.blocks, "rdma_block_num": self.rdma_blocks, "warp_per_block": self.warps}
 
-    def clamped(self, case: Case) -> "Geometry":
-        """Shrunk to fit the card, with the same share of RDMA blocks."""
-        blocks = min(self.blocks, case.hardware.processors)
-        rdma_blocks = self.rdma_blocks and max(1, self.rdma_blocks * blocks // self.blocks)
-        return Geometry(blocks, min(self.warps, most_warps(case)), rdma_blocks)
+
+def check(phase: str, geometry: Geometry, buffers: Buffers) -> None:
+    """Every geometry passes through here, wherever it came from: MoRI hangs or loses tokens on a bad one."""
+    rules = (
+        ("blocks", 1, buffers.case.hardware.processors, "each waits for the others, so all must be on the card"),
+        ("warps", FEWEST_WARPS, most_warps(buffers.case), "fewer can lose tokens, and a block has no room for more"),
+        ("rdma_blocks", 1, geometry.blocks - 1, "some blocks must serve other nodes, and some this one")
+        if buffers.nodes > 1
+        else ("rdma_blocks", 0, 0, "there is one node"),
+    )
+    for name, lowest, highest, reason in rules:
+        if type(value := getattr(geometry, name)) is not int or not lowest <= value <= highest:
+            raise ValueError(f"{geometry} is refused: {name} must be from {lowest} to {highest}, because {reason}")
+    if geometry.zero_copy and not _offers_zero_copy(phase, buffers):
+        raise ValueError(f"{geometry} is refused: zero_copy must be false, except for combine on one node")
 
 
 def most_warps(case: Case) -> int:
@@ -46,29 +50,31 @@ def most_warps(case: Case) -> int:
     return min(_MOST_WARPS, (_LDS_WORDS - experts) // (experts + case.placement.ep_size))
 
 
-def default(phase: Phase, size: int, case: Case) -> Geometry:
+def default(phase: str, size: int, buffers: Buffers) -> Geometry:
     """For a round of `size` tokens a rank. It follows the trend of the tables that MoRI ships."""
-    if len(case.ranks_per_node) > 1:
+    if buffers.nodes > 1:
         blocks = 64 if phase == "combine" or size <= 256 else 128 if size <= 512 else 256
-        return Geometry(blocks, 8, blocks // 2).clamped(case)
-    if phase == "combine":
-        return Geometry(64, 8).clamped(case)
-    # A warp sends one slot at a time, so give each slot its own while they last.
-    slots = size * case.config.moe_k
-    blocks = min(-(-slots // 4), 256, case.hardware.processors)
-    return Geometry(blocks, max(4, -(-slots // blocks))).clamped(case)
+        geometry = Geometry(blocks, 8, blocks // 2)
+    elif phase == "combine":
+        geometry = Geometry(64, 8, zero_copy=True)
+    elif buffers.kernel is Kernel.IntraNodeLL:
+        geometry = Geometry(min(size, 128), 9)  # a block sends one token at a time
+    else:
+        slots = size * buffers.case.config.moe_k  # a warp sends one at a time
+        blocks = min(-(-slots // 4), 256, buffers.case.hardware.processors)
+        geometry = Geometry(blocks, max(4, -(-slots // blocks)))
+    return _clamped(geometry, buffers.case)
 
 
-def candidates(phase: Phase, size: int, case: Case) -> list[Geometry]:
+def candidates(phase: str, size: int, buffers: Buffers) -> list[Geometry]:
     """What is worth timing, the default first."""
-    shares = (4, 2, 1.5) if len(case.ranks_per_node) > 1 else (None,)
-    grid = [
-        Geometry(blocks, warps, int(blocks / share) if share else 0).clamped(case)
-        for blocks in (32, 64, 80, 128, 192, 256)
-        for warps in (4, 8, 16)
-        for share in shares
-    ]
-    return [geometry.checked(case) for geometry in dict.fromkeys([default(phase, size, case), *grid])]
+    zero_copy = (True, False) if _offers_zero_copy(phase, buffers) else (False,)
+    sixths = (3, 4, 2) if buffers.nodes > 1 else (0,)
+    grid = (
+        _clamped(Geometry(blocks, warps, blocks * share // 6, direct), buffers.case)
+        for share, warps, blocks, direct in product(sixths, (8, 4, 16), (64, 128, 256, 32, 80, 192), zero_copy)
+    )
+    return list(dict.fromkeys([default(phase, size, buffers), *grid]))
 
 
 class MoriTables:
@@ -79,7 +85,7 @@ class MoriTables:
 
         self._buffers, case = buffers, buffers.case
         self._tables = TuningConfigManager.get_instance(
-            case.hardware.arch, buffers.kernel, case.placement.ep_size, detect_gpu_model()
+            case.hardware.arch, buffers.kernel.name, case.placement.ep_size, detect_gpu_model()
         )
 
     @staticmethod
@@ -89,12 +95,27 @@ class MoriTables:
             raise ValueError(f"{MODE_VARIABLE} is {mode!r}; set it to MANUAL or AUTO")
         return mode == "AUTO"
 
-    def find(self, phase: Phase, size: int) -> Geometry | None:
+    def find(self, phase: str, size: int) -> Geometry | None:
         buffers, tables, config = self._buffers, self._tables, self._buffers.case.config
-        rules, dtype, keys = (
-            (tables.dispatch_rules, buffers.dispatch_dtype, {})
-            if phase == "dispatch"
-            else (tables.combine_rules, buffers.combine_dtype, {"zero_copy": buffers.zero_copy, "quant_type": "none"})
-        )
-        rule = tables.lookup(rules, dtype, size, config.hidden_size, topk=config.moe_k, **keys)
-        return rule and Geometry(rule.block_num, rule.warp_per_block, rule.rdma_block_num).clamped(buffers.case)
+        zero_copy = _offers_zero_copy(phase, buffers)
+        if phase == "dispatch":
+            dtype = torch.float4_e2m1fn_x2 if buffers.wire is Quantization.MXFP4 else buffers.dispatch_dtype
+            rule = tables.lookup(tables.dispatch_rules, dtype, size, buffers.width, topk=config.moe_k)
+        else:
+            keys = {"zero_copy": zero_copy, "quant_type": "none", "topk": config.moe_k}
+            rule = tables.lookup(tables.combine_rules, buffers.combine_dtype, size, config.hidden_size, **keys)
+        if rule is None:
+            return None
+        return _clamped(Geometry(rule.block_num, rule.warp_per_block, rule.rdma_block_num, zero_copy), buffers.case)
+
+
+def _offers_zero_copy(phase: str, buffers: Buffers) -> bool:
+    return phase == "combine" and buffers.nodes == 1
+
+
+def _clamped(geometry: Geometry, case: Case) -> Geometry:
+    """Made to fit the card, with the same share of RDMA blocks."""
+    blocks = min(geometry.blocks, case.hardware.processors)
+    warps = min(max(geometry.warps, FEWEST_WARPS), most_warps(case))
+    rdma_blocks = geometry.rdma_blocks and max(1, geometry.rdma_blocks * blocks // geometry.blocks)
+    return replace(geometry, blocks=blocks, warps=warps, rdma_blocks=rdma_blocks)

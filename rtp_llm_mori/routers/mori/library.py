@@ -11,10 +11,12 @@ _GEOMETRY = ("block_num", "rdma_block_num", "warp_per_block")
 
 # What this package uses, with the keywords that it passes.
 _API = {
-    "ops.EpDispatchCombineConfig": ("max_token_type_size", "use_external_inp_buf", "kernel_type", "gpu_per_node"),
+    "jit.core.compile_genco": (),
+    "ops.EpDispatchCombineConfig": ("max_token_type_size", "kernel_type", "gpu_per_node"),
     "ops.EpDispatchCombineKernelType.InterNodeV1": (),
+    "ops.EpDispatchCombineKernelType.IntraNodeLL": (),
     "ops.EpDispatchCombineOp.dispatch": ("input", "weights", "scales", "indices", *_GEOMETRY),
-    "ops.EpDispatchCombineOp.combine": ("input", "weights", "indices", *_GEOMETRY),
+    "ops.EpDispatchCombineOp.combine": ("input", "weights", "indices", "use_external_inp_buf", *_GEOMETRY),
     "ops.EpDispatchCombineOp.get_registered_combine_input_buffer": (),
     "ops.dispatch_combine.warmup_jit_kernels": (),
     "ops.tuning_config.TuningConfigManager.lookup": ("zero_copy", "quant_type", "topk"),

@@ -1,7 +1,7 @@
 """Dispatch and combine on MoRI's kernels."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,55 +11,54 @@ from rtp_llm_mori.faults import Faults
 from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.peers import Peers
 from rtp_llm_mori.routers.base import Handle, Router
-from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers
-from rtp_llm_mori.routers.mori.geometry import Geometry, MoriTables, Phase, default, most_warps
+from rtp_llm_mori.routers.mori import geometry
+from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers, Kernel
+from rtp_llm_mori.routers.mori.geometry import Geometry, MoriTables
 from rtp_llm_mori.routers.mori.library import why_unusable
 from rtp_llm_mori.routers.mori.numbering import numbering
+from rtp_llm_mori.routers.mori.waits import in_time, synchronize
 from rtp_llm_mori.routers.mori.wrapper import HEAP
 from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.tunable import Knobs
 
 _ARCHS = ("gfx942", "gfx950")
 _MOST_PER_NODE = 8
 
 
+class _Round(NamedTuple):
+    """What rounds of one size share. Slicing five buffers anew would take longer than launching a kernel."""
+
+    dispatch: dict[str, int]  # MoRI's keywords
+    combine: dict[str, int]
+    rows: Rows
+    results: Tensor
+    summands: Tensor  # the results as combine takes them: the same memory, unless they must be widened
+
+
 @dataclass
 class MoriHandle(Handle):
     ids: Tensor  # as sent, which is what combine takes
-    launch: dict[str, int]  # combine's geometry
-
-
-class _Launches(NamedTuple):
-    dispatch: dict[str, int]
-    combine: dict[str, int]
+    round: _Round
 
 
 class MoriRouter(Router):
     """A round is one launch that prepares the ids, MoRI's dispatch and combine, and one copy out of its buffer."""
 
+    kernel: ClassVar[Kernel]
     is_mori = True
     can_stall = True
 
     def __init__(self, case: Case, peers: Peers, faults: Faults, wire: Quantization | None) -> None:
         super().__init__(case, peers, faults, wire)
-        self.buffers = buffers = Buffers(case, wire)
-        hidden, device = case.config.hidden_size, case.hardware.device
+        self.buffers = buffers = Buffers(case, self.kernel, wire)
+        self._carrier, self._widens = buffers.dispatch_dtype, buffers.combine_dtype != case.dtype
+        self._rounds: dict[int, _Round] = {}
+        self._private: dict[torch.dtype, Tensor] = {}
         with peers.together("preparing a MoRI router"):
             self._tables = MoriTables(buffers) if MoriTables.asked_for() else None
             self._to_mori, self._from_mori = numbering(case, faults)
         self._op = HEAP.open(buffers, peers)
-        # Whole, however small the round: combine reads as many rows as arrived.
-        self._summands = (
-            self._op.get_registered_combine_input_buffer(buffers.combine_dtype)
-            if buffers.zero_copy
-            else torch.empty(self._op.max_num_tokens_to_recv(), hidden, dtype=buffers.combine_dtype, device=device)
-        )
-        self._carrier = buffers.dispatch_dtype
-        self._widens = buffers.combine_dtype != case.dtype
-        self._results = torch.empty_like(self._summands, dtype=case.dtype) if self._widens else self._summands
-        self._overrides: dict[Phase, dict[int, Geometry]] = {"dispatch": {}, "combine": {}}
-        # By the size of a round. Slicing five buffers anew would take longer than launching a kernel.
-        self._launches: dict[int, _Launches] = {}
-        self._views: dict[int, tuple[Rows, Tensor]] = {}
+        in_time("MoRI's first round", self._first_round, case.hardware.device, peers)
 
     @classmethod
     def declines(cls, case: Case) -> str | None:
@@ -69,68 +68,98 @@ class MoriRouter(Router):
             return f"It needs an AMD GPU ({' or '.join(_ARCHS)}), and the experts are on {case.hardware.arch}."
         if case.config.moe_k >= WAVE:
             return f"MoRI takes a moe_k below {WAVE}, not {case.config.moe_k}."
-        if most_warps(case) < 1:
+        if geometry.most_warps(case) < geometry.FEWEST_WARPS:
             return f"MoRI's dispatch has no room for {case.placement.most_per_rank} experts a rank; use more ranks."
         if (most := max(case.ranks_per_node)) > _MOST_PER_NODE:
             return f"MoRI serves at most {_MOST_PER_NODE} ranks on a node, not {most}."
         return None
 
-    def geometry(self, phase: Phase, size: int) -> Geometry:
-        """The nearest override at or above `size`, else MoRI's table in AUTO mode, else the default."""
-        overrides = self._overrides[phase]
-        if covering := [limit for limit in overrides if limit >= size]:
-            return overrides[min(covering)]
-        found = self._tables.find(phase, size) if self._tables else None
-        return (found or default(phase, size, self.case)).checked(self.case)
+    @classmethod
+    def buffer_bytes(cls, case: Case) -> int:
+        buffers = Buffers(case, cls.kernel, None)
+        return buffers.heap_bytes + buffers.private_bytes
 
-    def override(self, phase: Phase, size: int, geometry: Geometry) -> None:
-        """Use `geometry` for rounds of up to `size` tokens a rank. Graphs keep what they were captured with."""
-        self._overrides[phase][size] = geometry.checked(self.case)
-        self._launches.clear()
+    def default_settings(self, load: int) -> dict[str, Any]:
+        return {
+            phase: (self._tables and self._tables.find(phase, load)) or geometry.default(phase, load, self.buffers)
+            for phase in geometry.PHASES
+        }
+
+    def candidate_settings(self, knob: str, load: int) -> list[Geometry]:
+        return geometry.candidates(knob, load, self.buffers)
+
+    def check_setting(self, knob: str, setting: Geometry) -> None:
+        geometry.check(knob, setting, self.buffers)
+
+    def pin(self, load: int, knobs: Knobs) -> None:
+        super().pin(load, knobs)
+        self._rounds.clear()
+        self._plan_round(load)  # so that any buffer it needs is allocated outside a step
 
     def dispatch(self, tokens: Rows, size: int, out: Tensor) -> MoriHandle:
-        launches = self._launches.get(size) or self._plan_launches(size)
+        planned = self._rounds.get(size) or self._plan_round(size)
         ids, weights = self._to_mori(tokens.ids, tokens.weights)
         x = tokens.x if tokens.x.dtype == self._carrier else tokens.x.view(self._carrier)
-        arrived = self._op.dispatch(x, weights, tokens.scale, ids, **launches.dispatch)
-        rows, results = self._views.get(size) or self._slice(size, tokens.x.dtype, *arrived)
+        self._op.dispatch(x, weights, tokens.scale, ids, **planned.dispatch)
+        rows = planned.rows
         if self._from_mori:
             rows = rows._replace(ids=self._from_mori(rows.ids, rows.weights)[0])
-        return MoriHandle(rows, results, out, ids, launches.combine)
+        return MoriHandle(rows, planned.results, out, ids, planned)
 
     def combine(self, handle: MoriHandle) -> None:  # type: ignore[override]
+        summands = handle.round.summands
         if self._widens:
-            self._summands[: len(handle.results)] = handle.results
-        sums, _ = self._op.combine(self._summands, None, handle.ids, **handle.launch)
+            summands.copy_(handle.results)
+        sums, _ = self._op.combine(summands, None, handle.ids, **handle.round.combine)
         if tokens := handle.out.shape[0]:
             handle.out.copy_(sums[:tokens])
 
     def close(self) -> None:
-        self._views.clear()
-        self._summands = self._results = torch.empty(0)
-        HEAP.release(self.peers)
+        self._rounds.clear()
+        self._private.clear()
+        del self._arrivals, self._registered
+        HEAP.release(self.peers, self.case.hardware.device)
 
-    def _plan_launches(self, size: int) -> _Launches:
-        keywords = (
-            {"block_num": geometry.blocks, "rdma_block_num": geometry.rdma_blocks, "warp_per_block": geometry.warps}
-            for geometry in (self.geometry("dispatch", size), self.geometry("combine", size))
-        )
-        return self._launches.setdefault(size, _Launches(*keywords))
+    def _first_round(self) -> None:
+        """An empty one, which loads the kernels outside any graph capture and shows where MoRI's buffers are."""
+        buffers, device, moe_k = self.buffers, self.case.hardware.device, self.case.config.moe_k
+        is_mxfp4 = buffers.wire is Quantization.MXFP4
+        x = torch.empty(0, buffers.width, dtype=self._carrier, device=device)
+        weights, ids = (x.new_empty(0, moe_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
+        scale = x.new_empty(0, buffers.scales[0], dtype=torch.uint8 if is_mxfp4 else torch.float32)
+        sending = self.settings(1)["dispatch"].keywords()
+        x, weights, scale, arrived_ids, count = self._op.dispatch(x, weights, scale, ids, **sending)
+        dtype = torch.uint8 if is_mxfp4 else self._carrier if buffers.wire else self.case.dtype
+        self._arrivals = Rows(x.view(dtype), weights, arrived_ids, scale, count)
+        self._registered = self._op.get_registered_combine_input_buffer(buffers.combine_dtype)
+        planned = self._plan_round(1)
+        self._op.combine(planned.summands, None, ids, **planned.combine)
+        synchronize(device)
 
-    def _slice(
-        self, size: int, dtype: torch.dtype, x: Tensor, weights: Tensor, scale: Tensor, ids: Tensor, count: Tensor
-    ) -> tuple[Rows, Tensor]:
-        """MoRI's buffers never move. Executors size their work by the rows they see, so show only this round's."""
-        bound = self.peers.size * size
-        scales = scale[:bound] if self.buffers.wire else None
-        rows = Rows(x[:bound].view(dtype), weights[:bound], ids[:bound], scales, count)
-        return self._views.setdefault(size, (rows, self._results[:bound]))
+    def _plan_round(self, size: int) -> _Round:
+        """Executors size their work by the rows that they see, so show no more than can arrive."""
+        bound, (x, weights, ids, scale, count) = self.peers.size * size, self._arrivals
+        rows = Rows(x[:bound], weights[:bound], ids[:bound], None if scale is None else scale[:bound], count)
+        dispatch, combine = (self.settings(size)[phase] for phase in geometry.PHASES)
+        summands = self._registered if combine.zero_copy else self._private_rows(self.buffers.combine_dtype)
+        results = self._private_rows(self.case.dtype) if self._widens else summands
+        combining = combine.keywords() | {"use_external_inp_buf": int(not combine.zero_copy)}
+        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], summands[:bound])
+        return self._rounds.setdefault(size, planned)
+
+    def _private_rows(self, dtype: torch.dtype) -> Tensor:
+        """As long as MoRI's own buffer, because combine reads as many rows as arrived, whatever the plan said."""
+        if dtype not in self._private:
+            with torch.inference_mode(False):
+                self._private[dtype] = torch.empty_like(self._registered, dtype=dtype)
+        return self._private[dtype]
 
 
 class MoriEpIntranodeRouter(MoriRouter):
-    """MoRI's IntraNode kernels. The executor writes its results where the peers read them."""
+    """One node. The executor writes its results where the peers read them."""
 
     name = "mori_intranode"
+    kernel = Kernel.IntraNode
 
     @classmethod
     def declines(cls, case: Case) -> str | None:
@@ -138,10 +167,23 @@ class MoriEpIntranodeRouter(MoriRouter):
         return f"It serves one node, and the ranks are on {nodes}." if nodes > 1 else super().declines(case)
 
 
+class MoriEpLowLatencyRouter(MoriEpIntranodeRouter):
+    """One node, with a dispatch made for small batches."""
+
+    name = "mori_low_latency"
+    kernel = Kernel.IntraNodeLL
+
+    @classmethod
+    def declines(cls, case: Case) -> str | None:
+        moe_k = case.config.moe_k
+        return f"It routes only 8 slots of a token, and moe_k is {moe_k}." if moe_k > 8 else super().declines(case)
+
+
 class MoriEpInternodeRouter(MoriRouter):
-    """MoRI's InterNodeV1 kernels: a token crosses to another node once, by RDMA, and fans out there."""
+    """Several nodes: a token crosses to each once, by RDMA, and fans out there."""
 
     name = "mori_internode"
+    kernel = Kernel.InterNodeV1
 
     @classmethod
     def declines(cls, case: Case) -> str | None:

@@ -4,23 +4,21 @@ import atexit
 import logging
 import os
 import re
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori.peers import PeerError, Peers, describe
+from rtp_llm_mori.peers import Peers
 from rtp_llm_mori.routers.mori import library
 from rtp_llm_mori.routers.mori.buffers import MIB, Buffers
 from rtp_llm_mori.routers.mori.geometry import MODE_VARIABLE
+from rtp_llm_mori.routers.mori.waits import ExitGuard, in_time, selected, synchronize
 
 _log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 SIZE_VARIABLE = "MORI_SHMEM_HEAP_SIZE"
 _SPARE = 1024 * MIB  # for later routers, since a heap cannot grow
@@ -49,6 +47,7 @@ class MoriEPWrapper:
 
     def open(self, buffers: Buffers, peers: Peers) -> Any:
         """A new op. Collective: MoRI makes every process of the job wait here for all the others."""
+        import mori.jit.core
         import mori.ops
 
         device, config = buffers.case.hardware.device, buffers.op_config()
@@ -58,29 +57,31 @@ class MoriEPWrapper:
             size = None if running else _heap_size(buffers)
             if mori.ops.dispatch_combine.warmup_jit_kernels(config.kernel_type) is None:
                 raise RuntimeError("MoRI could not compile its kernels; it needs ROCm's hipcc (see its warning above)")
-            self._reclaim(device, peers.timeout_s)
+            mori.jit.core.compile_genco("shmem_kernels")  # now, so that it does not count against timeout_s
+            self._reclaim(device, peers)
         state = {"MoRI's version": library.version(), "whether MoRI's heap has started": running}
         peers.agree("MoRI's heap", state | {SIZE_VARIABLE: size, "the MoRI routers still open": sorted(self._alive)})
         if size:
             self._start(size, device, peers)
         if self._owner is None:
             self._owner = owner
-            atexit.register(self._shut_down, device)
+            atexit.register(self._shut_down, device, ExitGuard())
             if peers.rank == 0 and (found := library.version()) != library.TESTED_VERSION:
                 _log.warning(f"MoRI {found} is untested (only {library.TESTED_VERSION} is); run `rtp-llm-mori check`")
         with peers.together("finding room in MoRI's heap"):
             self._check_room(buffers)
+        self._opened += 1
         # In AUTO mode an op would ignore the geometry that it is given.
         with _environment(MODE_VARIABLE, "MANUAL"):
-            op = _collectively("building MoRI's buffers", lambda: mori.ops.EpDispatchCombineOp(config), device, peers)
+            op = in_time("building MoRI's buffers", lambda: mori.ops.EpDispatchCombineOp(config), device, peers)
         self._leases.append(_Lease(op, peers, buffers.heap_bytes))
-        self._opened += 1
         self._alive[self._opened] = op
         return weakref.proxy(op)
 
-    def release(self, peers: Peers) -> None:
+    def release(self, peers: Peers, device: torch.device) -> None:
         """Free one factory's ops. No rank may be using them."""
-        self._leases = [lease for lease in self._leases if lease.peers is not peers]
+        with selected(device):
+            self._leases = [lease for lease in self._leases if lease.peers is not peers]
 
     def _is_running_for(self, owner: tuple[list[int], torch.device], peers: Peers) -> bool:
         import mori.shmem
@@ -90,9 +91,10 @@ class MoriEPWrapper:
                 f"MoRI's heap serves ranks {self._owner[0]} on {self._owner[1]} and a process has only one, "
                 f"so it cannot serve ranks {owner[0]} on {owner[1]}; use the same group, or turn use_mori_ep off"
             )
+        failed_to_start, finalised = self._started_here and not self._owner, self._owner and not _is_running()
+        if failed_to_start or finalised:
+            raise RuntimeError("MoRI's heap has failed or ended, and cannot safely start twice; start a new process")
         if not _is_running():
-            if self._owner:
-                raise RuntimeError("MoRI's heap has been finalised, and cannot safely start twice in one process")
             return False
         rank, size = mori.shmem.shmem_mype(), mori.shmem.shmem_npes()
         if (rank, size) != (peers.rank, peers.size):
@@ -102,13 +104,12 @@ class MoriEPWrapper:
             )
         return True
 
-    def _reclaim(self, device: torch.device, timeout_s: float) -> None:
+    def _reclaim(self, device: torch.device, peers: Peers) -> None:
         """Free what factories that ended in an error left behind."""
         if ended := [lease.peers for lease in self._leases if lease.peers.ended]:
-            if not _settles(device, timeout_s):
-                raise RuntimeError("a MoRI kernel of an earlier factory still waits for a lost rank; restart the job")
-            for peers in ended:
-                self.release(peers)
+            in_time("waiting for an earlier factory's kernels", lambda: synchronize(device), device, peers)
+            for each in ended:
+                self.release(each, device)
 
     def _start(self, size: int, device: torch.device, peers: Peers) -> None:
         import mori.shmem
@@ -119,13 +120,11 @@ class MoriEPWrapper:
 
         def start() -> None:
             if mori.shmem.shmem_init_attr(mori.shmem.MORI_SHMEM_INIT_WITH_UNIQUEID, peers.rank, peers.size, unique_id):
-                # MoRI would now pass for running, and crash when asked its rank.
-                mori.shmem.api._shmem_module_loaded_gpus.clear()
                 raise RuntimeError("MoRI's heap did not start; set MORI_SOCKET_IFNAME to an interface all ranks share")
 
-        with _environment(SIZE_VARIABLE, str(size)):
-            _collectively("starting MoRI's heap", start, device, peers)
         self._started_here = True
+        with _environment(SIZE_VARIABLE, str(size)):
+            in_time("starting MoRI's heap", start, device, peers)
 
     def _check_room(self, buffers: Buffers) -> None:
         """An op that finds no room ends the process, whereas this allocation only fails."""
@@ -141,15 +140,13 @@ class MoriEPWrapper:
             f"{_advice(held + buffers.heap_bytes)}{host}"
         )
 
-    def _shut_down(self, device: torch.device) -> None:
+    def _shut_down(self, device: torch.device, guard: ExitGuard) -> None:
         import mori.shmem
 
         # Freeing an op or the heap waits for the device, and a kernel that has lost its peer never ends.
-        waits = [_GRACE_S if lease.peers.ended else lease.peers.timeout_s for lease in self._leases]
-        if waits and not _settles(device, min(waits)):
-            _log.critical("a MoRI kernel still waits for a lost rank, so this process ends without cleaning up")
-            os._exit(1)
-        with _selected(device):
+        if self._leases:
+            guard.wait_for(device, min(_GRACE_S if each.peers.ended else each.peers.timeout_s for each in self._leases))
+        with selected(device):
             self._leases.clear()
             if self._started_here and _is_running():
                 mori.shmem.shmem_finalize()
@@ -187,46 +184,6 @@ def _heap_size(buffers: Buffers) -> int:
 def _advice(needed: int) -> str:
     """MoRI keeps a little of the heap for itself."""
     return f"lower max_tokens_per_rank, or set {SIZE_VARIABLE} to at least {needed // MIB + 1}M"
-
-
-def _collectively(doing: str, work: Callable[[], T], device: torch.device, peers: Peers) -> T:
-    """MoRI's own waits know nothing of `timeout_s`, and a rank that fails in one cannot tell the others."""
-    try:
-        outcome = _attempt(work, device, peers.timeout_s)
-        if not outcome.done():
-            raise PeerError(
-                f"{doing} did not finish in timeout_s ({peers.timeout_s:g} s): a rank has died or stopped, or is not "
-                "building a MoRI layer; every process of the job must, whichever group it is in"
-            )
-        return outcome.result()
-    except BaseException as error:
-        peers.leave(describe(error))
-        raise
-
-
-def _settles(device: torch.device, timeout_s: float) -> bool:
-    return _attempt(torch.get_device_module(device).synchronize, device, timeout_s).done()
-
-
-def _attempt(work: Callable[[], T], device: torch.device, timeout_s: float) -> Future[T]:
-    """On a daemon thread, which can be left behind if the work never returns."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            with _selected(device):
-                outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="rtp_llm_mori MoRI", daemon=True)
-    thread.start()
-    thread.join(timeout_s)
-    return outcome
-
-
-def _selected(device: torch.device) -> torch.cuda.device:
-    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 @contextmanager

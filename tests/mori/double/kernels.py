@@ -54,7 +54,9 @@ def launch(name, blocks, threads, shared_bytes, args):
     )
     args.row_bytes = args.width * ITEM_SIZES[dtype]
     args.id_rows = _read(args.ids, args.tokens, 4 * config.num_experts_per_token).view(np.int32)
-    if kernel in ("DispatchIntraNodeKernel", "DispatchInterNodeV1Kernel"):
+    if kernel == "DispatchIntraNodeLLKernel":
+        require({"top-k is at most 8": config.num_experts_per_token <= 8, "there are 3 warps": threads >= 3 * 64})
+    if kernel in ("DispatchIntraNodeKernel", "DispatchIntraNodeLLKernel", "DispatchInterNodeV1Kernel"):
         dispatch(handle, args)
     elif kernel in ("CombineIntraNodeKernel", "CombineInterNodeV1Kernel"):
         combine(handle, args, {"f32": torch.float32, "bf16": torch.bfloat16}[dtype], zero_copy=transport == "_p2p")

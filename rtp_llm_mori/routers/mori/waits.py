@@ -1,0 +1,73 @@
+"""Deadlines for calls that wait on other ranks. MoRI's own waits know nothing of `timeout_s`."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+import torch
+
+from rtp_llm_mori.peers import PeerError, Peers, describe
+
+_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def selected(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def in_time(doing: str, work: Callable[[], T], device: torch.device, peers: Peers) -> T:
+    """Run `work` on a daemon thread, which can be left behind. Any failure ends the factory."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            with selected(device):
+                outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="rtp_llm_mori start-up", daemon=True)
+    try:
+        thread.start()
+        thread.join(peers.timeout_s)
+        if not outcome.done():
+            raise PeerError(
+                f"{doing} did not finish in timeout_s ({peers.timeout_s:g} s): a rank has died or stopped, or is not "
+                "building a MoRI layer; every process of the job must, whichever group it is in"
+            )
+        return outcome.result()
+    except BaseException as error:
+        peers.leave(describe(error))  # the other ranks are inside MoRI, where no exchange reaches them
+        raise
+
+
+class ExitGuard:
+    """Made in advance, because Python 3.12 starts no thread once it is exiting."""
+
+    def __init__(self) -> None:
+        self._messages: SimpleQueue[float] = SimpleQueue()
+        threading.Thread(target=self._watch, name="rtp_llm_mori exit guard", daemon=True).start()
+
+    def wait_for(self, device: torch.device, timeout_s: float) -> None:
+        """Return once the device is idle, or else end the process."""
+        self._messages.put(timeout_s)
+        try:
+            synchronize(device)
+        finally:
+            self._messages.put(0)
+
+    def _watch(self) -> None:
+        try:
+            self._messages.get(timeout=self._messages.get())
+        except Empty:
+            _log.critical("a MoRI kernel still waits for a lost rank, so this process ends without cleaning up")
+            os._exit(1)

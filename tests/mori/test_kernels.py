@@ -1,0 +1,151 @@
+"""The Triton kernels around a MoRI round: interpreted on the CPU, run on a GPU, and compiled for AMD cards."""
+
+import os
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rtp_llm_mori import FusedMoeFactory, quant, strategy
+from rtp_llm_mori.case import probe
+from rtp_llm_mori.executors.triton import TritonExperts
+from rtp_llm_mori.faults import Fault, Faults
+from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.routers.mori import numbering
+from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.wire import Wire
+from tests.mori import double
+from tests.mori.layers import Layer, small_case, small_config
+from tests.ranks import own_gpu, run_ranks
+
+
+def interpreted():
+    """Makes CPU tensors take the kernels that a GPU's do."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from rtp_llm_mori.kernels import codec
+
+    numbering._on_cpu, Wire._kernels = numbering._on_gpu, codec
+    return torch.device("cpu")
+
+
+anywhere = pytest.mark.parametrize("start", [interpreted, pytest.param(own_gpu, marks=pytest.mark.gpu)])
+
+
+def renumbered(start):
+    device = start()
+    case, faults = small_case((4,), device=device, expert_num=10), Faults(device, 10)
+    there, back = numbering.numbering(case, faults)
+    assert numbering.numbering(small_case((4,), device=device, expert_num=11), faults)[1] is None
+    for id_dtype, weight_dtype in product((torch.int32, torch.int64), (torch.float32, torch.bfloat16)):
+        # Off a 16-byte boundary, as a chunk of a batch may be, and longer than one program's share.
+        ids = torch.tensor([0, -7, -1, 0, 5, 6, 7, 8, 9] * 75, dtype=id_dtype, device=device)[1:].view(-1, 2)
+        weights = torch.rand(ids.numel() + 1, device=device).to(weight_dtype)[1:].view(-1, 2)
+        sent, sent_weights = there(ids, weights)
+        assert sent.dtype == torch.int32 and torch.equal(sent, (ids + (ids > 7)).clamp(min=-1))
+        assert sent_weights.dtype == torch.float32 and torch.equal(sent_weights, weights.float())
+        assert torch.equal(back(sent, sent_weights)[0], ids.clamp(min=-1))
+    stale = torch.tensor([[8, 2**31 - 1]], dtype=torch.int32, device=device)
+    assert back(stale, sent_weights)[0].tolist() == [[-1, -1]]
+    assert faults.take() is None
+
+    wild = torch.tensor([[10, 3], [2**32 + 1, -(2**32) + 1]], device=device)
+    sent, sent_weights = there(wild, torch.ones(2, 2, device=device))
+    assert sent.tolist() == [[0, 3], [0, -1]]
+    assert sent_weights.isnan().tolist() == [[True, False], [True, False]]
+    assert faults.flags.tolist() == [fault is Fault.BAD_ID for fault in Fault]
+
+
+@anywhere
+def test_ids_are_narrowed_renumbered_and_checked(start):
+    run_ranks(1, renumbered, start)
+
+
+def awkward_tokens(width, dtype):
+    x = torch.randn(6, width, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 3, 6)[:, None]
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6])
+    x[0, :32], x[1, :32], x[2, :32] = 0, torch.cat([ties, -ties]).repeat(2), torch.linspace(-6.1, 3, 32)
+    x[4, 1], x[5, 40] = torch.nan, -torch.inf
+    return x.to(dtype)
+
+
+def through_the_wire(start):
+    device = start()
+    for quantization, (width, dtype) in product(Quantization, [(96, torch.float16), (2880, torch.bfloat16)]):
+        arch = probe(device).arch if device.type == "cuda" else "gfx950"
+        wire = Wire(small_case(arch=arch, device=device, dtype=dtype, hidden_size=width), quantization, False)
+        wire.warmup()
+        x = awkward_tokens(width, dtype)
+        assert wire.encode(Rows(x[:0].to(device), None, None)).x.shape[0] == 0
+        sent = wire.encode(Rows(x.to(device), None, None))
+        codes, scale = sent.x.cpu(), sent.scale.cpu()
+        if quantization is Quantization.MXFP4:
+            twin_codes, twin_scale = quant.quantize_mxfp4(x, clip=False)
+            assert torch.equal(codes[:4], twin_codes[:4]) and torch.equal(scale, twin_scale)
+            expected = quant.dequantize_mxfp4(codes, scale)
+        else:
+            expected = quant.dequantize_fp8(codes, scale)
+            assert ((expected - x).norm(dim=1) < 0.05 * x.float().norm(dim=1))[:4].all()
+        for count in (None, torch.tensor([6], dtype=torch.int32, device=device)):
+            arrived = wire.decode(sent._replace(count=count)).x.cpu()
+            # The interpreter flushes what is subnormal in the narrower type.
+            torch.testing.assert_close(arrived[:4], expected[:4].to(dtype), rtol=0, atol=1e-7)
+            assert not arrived[4:].isfinite().all(1).any()
+
+
+@anywhere
+def test_the_fused_wire_agrees_with_plain_torch(start):
+    run_ranks(1, through_the_wire, start)
+
+
+def an_id_past_the_last_expert():
+    interpreted()
+    double.install()
+    strategy.EXECUTORS = (TritonExperts,)
+    with FusedMoeFactory(small_config(executor="triton", expert_num=4, max_tokens_per_rank=8)) as factory:
+        layer = Layer(factory)
+        layer.moe._inputs.refusal = lambda *_: None  # a GPU's ids are not read
+        x, weights, ids = layer.batch(3)
+        ids[0] = 2**32 if dist.get_rank() == 0 else -1
+        try:
+            with factory.step(3):
+                out = layer.moe(x, weights, ids)
+        except ValueError as error:
+            message = str(error)
+        else:
+            message = None
+        assert layer.is_right((x[1:], weights[1:], ids[1:]), out[1:])
+        with pytest.raises(RuntimeError, match="past the last expert"):
+            layer.works()
+        return bool(out[0].isnan().all()), message
+
+
+@double.needs_wheel
+def test_with_tritons_experts_a_bad_id_spoils_its_token_alone_and_raises_on_the_sender():
+    (spoilt, message), bystander = run_ranks(3, an_id_past_the_last_expert)[:2]
+    assert spoilt and "past the last expert" in message
+    assert bystander == (False, None)
+
+
+def compiled_for(arch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from rtp_llm_mori.kernels import codec, ids
+
+    fp8, tile = "*fp8e4b8" if arch == "gfx942" else "*fp8e4nv", {"TILE": codec.TILE}
+    for kernel, types, constants in (
+        (ids.remap_ids, "*i64 *bf16 *i32 *i32 *i32 *fp32 i32 i32", {"BLOCK": ids.BLOCK}),
+        (codec.pack_blocks, "*bf16 *u8 *u8 i32", tile),
+        (codec.expand_rows, "*u8 *u8 *i32 *bf16", {"WIDTH": 2880, "BLOCK": 32, **tile}),
+        (codec.expand_rows, f"{fp8} *fp32 *i32 *bf16", {"WIDTH": 7168, "BLOCK": 128, **tile}),
+    ):
+        signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        assembly = triton.compile(source, GPUTarget("hip", arch, 64), {"num_warps": 4}).asm["amdgcn"]
+        assert arch in assembly and ".vgpr_spill_count: 0" in assembly
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_kernels_compile_for_amd_cards_without_spills(arch):
+    run_ranks(1, compiled_for, arch)
