@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tests.aiter.double import shuffle_weight
 from tests.rtp_llm.shared import SelectTopk, e8m0_shuffle
 
-_NATIVE = ("rtp_llm.ops.", "librtp_compute_ops.", "aiter.")
+_NATIVE = ("rtp_llm.ops.", "librtp_compute_ops.", "aiter.", "aiter_meta.")
 
 
 def _invent(owner, name):
@@ -70,7 +70,8 @@ def switches(argv, ranks):
     from rtp_llm.ops import RoleType
     from rtp_llm.server.server_args.server_args import setup_args
 
-    configs = setup_args(argv)
+    sys.argv[1:] = argv
+    configs = setup_args()
     moe = configs.moe_config
     moe.use_deepep_moe, moe.use_deepep_low_latency, moe.use_mori_ep = False, True, False  # the C++ defaults
     auto_configure_deepep(moe, configs.deep_ep_config, ranks, RoleType.PDFUSION, ll_num_max_token=32)

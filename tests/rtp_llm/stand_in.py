@@ -170,7 +170,7 @@ def install():
         f"{moe}.defs.quant_config": {"FusedMoEQuantConfig": object},
         f"{moe}.defs.strategy_base": {"MoeStrategy": MoeStrategy},
         f"{moe}.defs.type": {
-            "RouterType": enum.Enum("RouterType", "MORI_EP_INTRANODE"),
+            "RouterType": enum.Enum("RouterType", "BATCHED_DATA"),
             "ExecutorType": enum.Enum("ExecutorType", "FUSED_MOE"),
         },
     }

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.aiter.cards import FP4_TOLERANCE, on_both_doubles
 from tests.mori.double import needs_wheel
 from tests.mori.rigs import on_the_double
 from tests.ranks import run_ranks
@@ -25,6 +26,8 @@ def _speculate(scenario):
     manager = on_mori(scenario)
     group = dist.get_rank() // scenario.tp_size
     errors = [manager.run(tokens, model) for tokens, model in ((1 + 20 * group, 0), (1, 1), (19, 0))]
+    if group:  # by now the other group has stopped
+        errors += [manager.run(2, 1), manager.run(9, 0)]
     routers = {type(layer.router).__name__ for model in (0, 1) for layer in manager.layers(model)}
     manager.stop()
     return errors, routers
@@ -42,6 +45,25 @@ def test_a_model_and_its_draft_run_on_mori(scenario):
     for errors, routers in run_ranks(2, _speculate, scenario):
         assert all(error < tolerance("bf16") for error in errors)
         assert routers == {"MoriEpIntranodeRouter"}
+
+
+def _on_aiter(scenario):
+    on_both_doubles(scenario.arch)
+    manager = started(scenario, use_mori_ep=True, max_tokens_per_rank=8)
+    error, strategy = manager.run(11), manager.layers()[0].strategy
+    manager.stop()
+    return error, strategy.executor.name
+
+
+@pytest.mark.parametrize("host", ["stand-in"], indirect=True)  # a checkout imports more of AITER than the double has
+@pytest.mark.parametrize(
+    ("arch", "format", "limit"), [("gfx950", "mxfp4", FP4_TOLERANCE), ("gfx942", "fp8_block", tolerance("fp8_block"))]
+)
+def test_aiter_is_chosen_and_takes_the_hosts_weights(arch, format, limit):
+    scenario = Scenario(tp_size=2, arch=arch, checkpoints=(Checkpoint(format, width=256, depth=1),))
+    for error, executor in run_ranks(2, _on_aiter, scenario):
+        assert error < limit
+        assert executor == "aiter"
 
 
 def _capture():

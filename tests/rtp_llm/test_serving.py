@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import FakeBalanceExpert, PeerError
+from rtp_llm_mori import FakeBalanceExpert, FusedMoeFactory, PeerError
 from rtp_llm_mori.link import Link
 from tests.ranks import run_ranks
 from tests.reference import tolerance
@@ -154,8 +154,9 @@ def test_ranks_that_run_different_models_raise():
 
 
 def _only_one_stops():
-    manager = started(Scenario(dp_size=2), timeout_s=2)
+    manager = started(Scenario(dp_size=2))
     if dist.get_rank():
+        manager.layers()[0].case.config.timeout_s = 0.2  # shortens the serving, and not the links' patience
         manager.stop()
         return
     with pytest.raises(PeerError, match="rank 1 left: its server is stopping"):
@@ -181,12 +182,24 @@ def test_stopping_never_waits_for_a_tensor_parallel_partner():
 
 
 def _slow_loader():
-    manager = unstarted(Scenario(dp_size=2), timeout_s=1)
+    manager, times = unstarted(Scenario(dp_size=2)), {}
     model = manager.models[0]
-    model._load = lambda device, load=model._load: (time.sleep(1.5 * dist.get_rank()), load(device))
-    manager.start()
-    return len(manager.layers())
+
+    def read_slowly(device, load=model._load):
+        time.sleep(0.3 * dist.get_rank())
+        load(device)
+        times["read"] = time.monotonic()
+
+    def build(*args, init=FusedMoeFactory.__init__, **kwargs):
+        times["timeout applies"] = time.monotonic()
+        init(*args, **kwargs)
+
+    model._load = read_slowly
+    with mock.patch.object(FusedMoeFactory, "__init__", build):
+        manager.start()
+    return times
 
 
-def test_a_rank_may_read_its_weights_for_longer_than_the_timeout():
-    assert run_ranks(2, _slow_loader) == [Checkpoint.depth] * 2
+def test_the_timeout_starts_only_when_every_rank_has_read_its_weights():
+    quick, slow = run_ranks(2, _slow_loader)
+    assert quick["timeout applies"] >= slow["read"]

@@ -47,7 +47,8 @@ class Plugin:
 
     def _stop(self, stop: Method, manager: Any, args: Any, kwargs: Any) -> None:
         stop(*args, **kwargs)
-        self._passes.finish()
+        with torch.inference_mode():  # as the engine's passes were, for the buffers that they made
+            self._passes.finish()
 
     def _load(self, load: Method, host_model: Any, args: Any, kwargs: Any) -> None:
         if self._passes.models and not host_model.model_config.expert_num:  # a dense draft model

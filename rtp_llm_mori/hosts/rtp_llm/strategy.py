@@ -28,7 +28,7 @@ class WholeLayerRouter(FusedMoeDataRouter):
 
     @classmethod
     def router_type(cls) -> Any:
-        return RouterType.MORI_EP_INTRANODE
+        return RouterType.BATCHED_DATA  # both types only reach the log, since the strategy has its own priority
 
     def prepare(
         self, a1: Tensor, a1_scale: Tensor | None, a2_scale: Tensor | None, topk_weights: Tensor, topk_ids: Tensor
