@@ -75,8 +75,8 @@ class FusedMoeFactory:
             choice = self._tuned.choose(case)
         strategy = choice.strategy
         kind = {"format": case.format.value, "activation dtype": str(case.dtype), "biases": case.has_bias}
-        kind |= {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
-        self.peers.agree(f"layer {index}'s kind", kind)
+        chosen = {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
+        self.peers.agree(f"layer {index}'s kind", {**kind, **chosen})
         faults = self._steps.faults = self._steps.faults or Faults(case.hardware.device, config.expert_num)
         with torch.cuda.device_of(weights.gate_up), self.peers.together(f"building layer {index}"):
             router = self._router(case, strategy, faults)

@@ -32,14 +32,17 @@ class Tunable:
         """Raise ValueError if it cannot be launched. Defaults, candidates and a file's values all come here."""
 
     def settings(self, load: int) -> Mapping[str, Any]:
-        """A pin serves loads above half its own, up to its own. Once a load is known, this is one look-up."""
+        """Every knob's setting. Once a load is known, this is one look-up."""
         if (found := self._in_force.get(load)) is None:
-            nearest = min((top for top in self.pins if load <= top < 2 * load), default=0)
-            found = self.default_settings(load) | self.pins.get(nearest, {})
+            found = self.default_settings(load) | self.pinned(load)
             for knob, setting in found.items():
                 self.check_setting(knob, setting)
             self._in_force[load] = found
         return found
+
+    def pinned(self, load: int) -> dict[str, Any]:
+        """A pin serves the loads above half its own, up to its own."""
+        return self.pins.get(min((top for top in self.pins if load <= top < 2 * load), default=0), {})
 
     def pin(self, load: int, knobs: Knobs) -> None:
         """Replace this load's pins. What is left out keeps its default, and a graph keeps what it captured."""

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from rtp_llm_mori.case import Case
@@ -12,7 +11,7 @@ from rtp_llm_mori.measure.timing import Timing
 from rtp_llm_mori.peers import Peers
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.strategy import Strategy, choose, usable_strategies
-from rtp_llm_mori.tuning_file import TUNING_FILE, Entry
+from rtp_llm_mori.tuning_file import Entry, read_entries
 
 _MOST_REASONS = 3
 
@@ -54,10 +53,7 @@ class Tuned:
     def read(cls, path: str, peers: Peers) -> "Tuned":
         """Collective. Ranks may keep the file in different places, and it must say the same on all."""
         with peers.together("reading the tuning file"):
-            try:
-                entries = TUNING_FILE.read(Path(path).expanduser()) if path else []
-            except OSError as error:
-                raise type(error)(f"tuning_file is {path}: {error.strerror}; pass a file that `tune` wrote") from None
+            entries = read_entries(path) if path else []
         mine = {entry.identity: asdict(entry) for entry in entries}
         everyone = peers.exchange("the tuning file", mine)
         for identity, known in (item for theirs in everyone for item in theirs.items()):

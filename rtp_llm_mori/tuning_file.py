@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rtp_llm_mori.case import Case
@@ -53,6 +54,13 @@ class Entry:
 
 
 TUNING_FILE = StoredFormat("tuning file", 1, Entry)
+
+
+def read_entries(path: str) -> list[Entry]:
+    try:
+        return TUNING_FILE.read(Path(path).expanduser())
+    except OSError as error:
+        raise type(error)(f"tuning_file is {path}: {error.strerror}; pass a file that `tune` wrote") from None
 
 
 def key_of(case: Case) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Which releases are installed."""
 
 import platform
+import subprocess
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, entry_points, version
+from pathlib import Path
 
 import torch
 
@@ -29,6 +31,16 @@ def kernel_libraries() -> dict[str, str | None]:
 
 def libraries() -> dict[str, str | None]:
     return {"python": platform.python_version(), **kernel_libraries(), "transformers": _installed("transformers")}
+
+
+def commit() -> str | None:
+    """Of this package, where it runs from a checkout."""
+    root = Path(__file__).parent.parent
+    with suppress(OSError, subprocess.CalledProcessError):
+        if (root / ".git").exists():
+            command = ["git", "--no-optional-locks", "describe", "--always", "--abbrev=12", "--exclude=*", "--dirty"]
+            return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
+    return None
 
 
 def _installed(distribution: str) -> str | None:

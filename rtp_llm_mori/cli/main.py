@@ -4,11 +4,11 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from types import ModuleType
 
-from rtp_llm_mori.cli import check, generate, rtp_llm, serve, tune
+from rtp_llm_mori.cli import bench, check, generate, rtp_llm, serve, trace, tune
 from rtp_llm_mori.cli.console import INTERRUPTED, report, show_log
 
 # Each has a docstring, `add_arguments(parser)` and `run(args)`.
-COMMANDS: tuple[ModuleType, ...] = (check, generate, rtp_llm, serve, tune)
+COMMANDS: tuple[ModuleType, ...] = (check, generate, rtp_llm, serve, tune, bench, trace)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,6 +13,7 @@ from rtp_llm_mori.cli.launch import add_rank_flags
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, MoeConfig, add_flags, given_fields, spellings
 from rtp_llm_mori.formats import Format
 from rtp_llm_mori.measure.subject import Subject
+from rtp_llm_mori.strategy import check_libraries
 
 
 def add_subject_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) -> None:
@@ -49,6 +50,7 @@ def subjects(args: Namespace, **fixed: object) -> list[Subject]:
     defaults, complete = MoeConfig().to_dict(), []
     for subject in found:
         config = MoeConfig.from_env(**subject.options | given | fixed | {"fake_balance_expert": False})
+        check_libraries(config)
         options = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
         complete.append(replace(subject, options=options))
     return complete

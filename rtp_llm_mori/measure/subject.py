@@ -26,7 +26,7 @@ class Subject:
         from rtp_llm_mori.hosts.transformers.survey import experts_modules, model_fields
         from rtp_llm_mori.hosts.transformers.text import quiet_libraries
 
-        quiet_libraries()
+        quiet_libraries(show_progress=False)
         source = Source(name)
         model, scheme = build_skeleton(source, "auto")
         if not (modules := experts_modules(model)):

@@ -129,4 +129,4 @@ def _event() -> torch.cuda.Event:
 def _summary(samples: np.ndarray) -> Timing:
     """From microseconds by rank, repeat and stage."""
     low, median, high = np.percentile(samples.sum(2).max(0), [25, 50, 75])
-    return Timing(float(median), float(high - low) / 2, tuple(np.median(samples.max(0), 0).tolist()))
+    return Timing(float(median), float(high - low) / 2, np.median(samples, 1).tolist())

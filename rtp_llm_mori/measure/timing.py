@@ -1,5 +1,6 @@
 """A measured time, and when one is really shorter than another."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _LEAST_GAIN = 0.01  # however steady the repeats were
@@ -8,7 +9,7 @@ _LEAST_GAIN = 0.01  # however steady the repeats were
 class Timing(NamedTuple):
     us: float  # the median over the repeats, of the slowest rank
     noise_us: float  # half their interquartile range
-    stages_us: tuple[float, ...] = ()
+    stages_us: Sequence[Sequence[float]] = ()  # medians, by rank and stage
 
     def beats(self, other: "Timing") -> bool:
         return other.us - self.us > max(self.noise_us + other.noise_us, _LEAST_GAIN * other.us)

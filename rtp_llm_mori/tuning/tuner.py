@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from rtp_llm_mori.case import Case
+from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.routing import USUAL_SKEW
 from rtp_llm_mori.measure.timer import Timer, Work
 from rtp_llm_mori.measure.workload import Workload, first_complaint
 from rtp_llm_mori.peers import Peers, describe
 from rtp_llm_mori.reference import RandomLayer
+from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.strategy import Strategy, choose, usable_strategies
 from rtp_llm_mori.tunable import Knobs
 from rtp_llm_mori.tuned import Tuned
@@ -77,9 +79,10 @@ class Tuner:
         wire = moe.strategy.wire and moe.strategy.wire.quantization
         # A part's settings are searched once, whatever it is paired with.
         found = [self._searched.setdefault(key, {}) for key in ((type(moe.router), wire), (type(moe.executor),))]
+        parts: tuple[Router | Executor, ...] = (moe.router, moe.executor)
         searches = [
             Search(part, peers, timer, [tokens for tokens in buckets if tokens not in known], self.budget_s)
-            for part, known in zip((moe.router, moe.executor), found, strict=True)
+            for part, known in zip(parts, found, strict=True)
         ]
         searches[1].compile_ahead(self.workers)
         entry_at = partial(Entry, key_of(moe.case), kernel_libraries())

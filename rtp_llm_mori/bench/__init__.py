@@ -1,0 +1,1 @@
+"""The performance tables behind `rtp-llm-mori bench`."""

@@ -1,0 +1,1 @@
+"""The profile reader behind `rtp-llm-mori trace`."""
