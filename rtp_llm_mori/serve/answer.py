@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 
 from starlette.types import Receive
 
@@ -29,7 +28,8 @@ class Answer:
 
     def start(self, receive: Receive) -> None:
         """`receive` is the connection's, with the body already read."""
-        self._desk.submit(self.order, partial(asyncio.get_running_loop().call_soon_threadsafe, self._take))
+        loop = asyncio.get_running_loop()
+        self._desk.submit(self.order, lambda event: loop.call_soon_threadsafe(self._take, event))
         self._watcher = asyncio.create_task(self._end_on_disconnect(receive))
 
     async def pieces(self) -> AsyncIterator[str]:

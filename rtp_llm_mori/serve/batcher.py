@@ -137,7 +137,7 @@ class _LogitsTap:
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.latest[: len(scores)] = scores
-        return scores[:, :1]  # the runner's own choice is overwritten, so make it cheap
+        return scores
 
 
 def _batching_config(model: Any, capacity: Capacity) -> Any:

@@ -1,0 +1,33 @@
+"""`python -m tests.serve.sweep [TYPE ...]`: every family that loads must be served rightly, or refused at start."""
+
+import sys
+import tempfile
+
+import torch
+
+from rtp_llm_mori import from_pretrained
+from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+from tests.serve.engines import alone, load, mixed_orders, serve_orders
+from tests.transformers_host import sweep as loading
+
+
+def verdict(family, folder):
+    if not loading.verdict(family, folder).startswith("matches"):
+        return "untested: it does not load"
+    try:
+        batcher = load(folder)
+    except ValueError as error:
+        return f"refused: {error}"
+    orders = [order._replace(ignore_eos=True) for order in mixed_orders(4, longest_answer=5)]
+    plain = from_pretrained(folder, device="cpu")
+    return "matches" if serve_orders(batcher, orders)[0] == [alone(plain, order) for order in orders] else "WRONG"
+
+
+if __name__ == "__main__":
+    quiet_libraries(show_progress=False)
+    for family in sys.argv[1:] or loading.families():
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            try:
+                print(family, verdict(family, folder), flush=True)
+            except Exception as error:
+                print(family, f"WRONG: {error!r:.300}", flush=True)

@@ -1,0 +1,144 @@
+"""`rtp-llm-mori serve` as real processes."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from tokenizers import decoders
+
+from rtp_llm_mori.cli.main import main
+from rtp_llm_mori.cli.serve import KEY_VARIABLE
+from tests.serve.clients import KEY, Client, openai, wait_until
+from tests.transformers_host.checkpoints import byte_tokenizer
+
+psutil = pytest.importorskip("psutil")
+TIMEOUT_S = 4
+
+
+@pytest.fixture(scope="module")
+def spelled(checkpoint, tmp_path_factory):
+    """Every token decodes to a letter of its own, so equal texts mean equal tokens."""
+    folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("spelled") / "model")
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.decoder = decoders.Fuse()
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+class Server:
+    def __init__(self, process, log, model):
+        self.process, self.log = process, log
+        found = wait_until(lambda: re.search(r" at (http\S+)\n", log.read_text()) or process.poll() is not None, 200)
+        assert process.poll() is None, log.read_text()
+        self.client = Client(found[1], model)
+        self.ranks = sorted(psutil.Process(process.pid).children(), key=lambda rank: rank.pid)
+
+    def status(self):
+        status = self.process.wait(60)
+        assert not psutil.wait_procs(self.ranks, 10)[1]
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+        return status
+
+
+@contextmanager
+def started(model, folder, *flags):
+    command = [sys.executable, "-m", "tests.serve.forked", "serve", "--model", model, "--device", "cpu", "--port", "0"]
+    environment = os.environ | {KEY_VARIABLE: KEY, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*command, *flags], cwd=Path(__file__).parents[2], env=environment, stderr=log, start_new_session=True
+        )
+    try:
+        yield Server(process, folder / "log", model)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def ask(client, number):
+    """Chat or not, streamed or not, greedy or sampled, and long enough at times for several chunks."""
+    draw = random.Random(number)
+    prompt = "".join(draw.choices("abc défg", k=draw.choice([1, 5, 20, 40, 120])))
+    options = {"max_tokens": draw.randint(1, 8), "stop": draw.choice([None, list("aeiou")]), "seed": number}
+    options |= draw.choice([{}, {"temperature": 1}, {"temperature": 0.8, "top_p": 0.7}, {"extra_body": {"top_k": 9}}])
+    if number % 3 == 0:
+        return client.chat(prompt, **options).choices[0].message.content
+    if number % 3 == 1:
+        return client.complete(prompt, **options).choices[0].text
+    return "".join(chunk.choices[0].delta.content for chunk in client.chat(prompt, stream=True, **options))
+
+
+def test_two_ranks_answer_a_crowd_as_they_answer_one_then_rest_then_drain(spelled, tmp_path):
+    flags = ("--ep_size", "2", "--max_batch_tokens", "96", "--max_tokens_per_rank", "64", f"--timeout_s={TIMEOUT_S}")
+    with started(spelled, tmp_path, *flags) as server, ThreadPoolExecutor(16) as crowd:
+        client, ranks = server.client, server.ranks
+        assert client.url.startswith("http://127.0.0.1:")
+        assert client.raw("/v1/models", headers={})[0] == 401
+        together = list(crowd.map(ask, [client] * 200, range(200)))
+        assert min(client.metric("generated_tokens_total", rank=str(rank)) for rank in (0, 1)) > 200
+        memory = [rank.memory_info().rss for rank in ranks]
+        assert together == [ask(client, number) for number in range(200)]
+        assert len(set(together)) > 150
+        assert all(rank.memory_info().rss - before < 8 * 2**20 for rank, before in zip(ranks, memory, strict=True))
+        assert client.metric("time_to_first_token_seconds_count") == client.metric("requests_total") == 400
+        assert all(client.metric("expert_tokens_total", expert=str(e), rank=str(e // 4)) for e in range(8))
+
+        busy = sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+        time.sleep(TIMEOUT_S + 0.5)
+        assert sum(sum(rank.cpu_times()[:2]) for rank in ranks) - busy < 0.1 * TIMEOUT_S
+
+        streams = [client.endless(150) for _ in ranks]
+        server.process.terminate()
+        wait_until(lambda: client.raw("/health")[0] == 503)
+        assert client.raw("/v1/completions", {"prompt": "late"})[0] == 503
+        assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == ["length"] * 2
+        assert server.status() == 0
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "stopped"])
+def test_a_lost_rank_fails_open_requests_and_ends_the_server(spelled, tmp_path, blow):
+    with started(spelled, tmp_path, "--ep_size", "2", f"--timeout_s={TIMEOUT_S}") as server:
+        stream = server.client.endless()
+        whole = server.client.send("/v1/completions", {"prompt": "a", "max_tokens": 4000, "ignore_eos": True})
+        wait_until(lambda: server.client.metric("open_requests") == 2)
+        server.ranks[1].send_signal(blow)
+        with pytest.raises(openai.APIError, match="a rank died, or was silent"):
+            list(stream)
+        assert whole.getresponse().status == 500
+        assert server.status() == 1
+
+
+def test_ctrl_c_fails_open_requests_and_ends_at_once(spelled, tmp_path):
+    with started(spelled, tmp_path) as server:
+        stream = server.client.endless()
+        os.killpg(server.process.pid, signal.SIGINT)
+        with pytest.raises(openai.APIError, match="the server has stopped"):
+            list(stream)
+        assert server.status() == 130
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--api_key", ""], "not empty"), (["--port", "70000"], "--port is 70000"), (["--max-requests=0"], "at least 1")],
+)
+def test_bad_flags_are_named(capsys, flags, cause):
+    assert main(["serve", "--model", "unread", *flags]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_taken_port_is_named_before_the_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "--model", "unread", "--device", "cpu", "--port", str(port)]) == 1
+    assert f"cannot listen on 127.0.0.1:{port}" in capsys.readouterr().err

@@ -1,0 +1,141 @@
+import pytest
+import torch
+import transformers
+
+from rtp_llm_mori.serve.messages import Order
+from tests.ranks import own_gpu, run_ranks
+from tests.serve.engines import alone, load, mixed_orders, serve_orders
+from tests.transformers_host.checkpoints import (
+    EOS,
+    read_tensors,
+    small_checkpoint,
+    stock_model,
+    write_tensors,
+)
+
+PAIRS_PER_TOKEN = 4  # two layers, two experts each
+CACHES_LATENTS = hasattr(transformers.ContinuousBatchingConfig, "page_size")
+
+
+def routed_pairs(orders, answers):
+    """An answer's last token never enters the model."""
+    return PAIRS_PER_TOKEN * sum(len(o.prompt) + len(answer) - 1 for o, answer in zip(orders, answers, strict=True))
+
+
+def finish(batcher):
+    tokens = {}
+    for _ in range(2000):
+        if not (events := batcher.step()) and not batcher._orders:
+            return tokens
+        for event in events:
+            tokens.setdefault(event.id, []).append(event.error or event.token)
+    pytest.fail("the scheduler is stuck")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "granitemoe",
+        "mixtral",
+        "gpt_oss",
+        pytest.param("deepseek_v3", marks=pytest.mark.skipif(not CACHES_LATENTS, reason="needs a newer Transformers")),
+    ],
+)
+def test_batched_requests_give_the_tokens_of_stock_transformers(tmp_path, family):
+    orders, stock = mixed_orders(8), stock_model(small_checkpoint(tmp_path, family))
+    assert serve_orders(load(tmp_path), orders)[0] == [alone(stock, order) for order in orders]
+
+
+def test_a_model_that_the_scheduler_cannot_run_is_refused_at_start(tmp_path):
+    with pytest.raises(ValueError, match="continuous batching cannot run this Qwen3_5Moe"):
+        load(small_checkpoint(tmp_path, "qwen3_5_moe_text"))
+
+
+def test_graphs_are_refused_where_they_cannot_work(checkpoint):
+    with pytest.raises(ValueError, match="--enable_cuda_graph needs one rank, a GPU"):
+        load(checkpoint, enable_cuda_graph=True)
+
+
+def test_padding_for_graphs_changes_neither_tokens_nor_counts(checkpoint):
+    orders, batcher, stock = mixed_orders(6), load(checkpoint, kv_cache_tokens=1024), stock_model(checkpoint)
+    batcher._processor.model_runner.pad_inputs = True
+    answers, desk = serve_orders(batcher, orders)
+    assert answers == [alone(stock, order) for order in orders]
+    assert sum(desk.expert_tokens) == routed_pairs(orders, answers)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_request_may_fill_the_context(tmp_path, family):
+    batcher = load(small_checkpoint(tmp_path, family), kv_cache_tokens=768, max_batch_tokens=256)
+    assert 256 <= batcher.context < 2048
+    batcher.add(Order("long", [7] * (batcher.context - 3), 3, ignore_eos=True))
+    assert [type(token) for token in finish(batcher)["long"]] == [int] * 3
+
+
+def crowded(checkpoint):
+    """Three requests of one page each, in a cache too small for all to start a second."""
+    batcher = load(checkpoint, kv_cache_tokens=512, max_batch_tokens=1024)
+    orders = [Order(str(n), [n] * 250, 12, temperature=1, seed=n, ignore_eos=True) for n in range(3)]
+    for order in orders:
+        batcher.add(order)
+    return batcher, orders
+
+
+def test_eviction_changes_no_token(checkpoint):
+    (batcher, orders), stock = crowded(checkpoint), stock_model(checkpoint)
+    assert finish(batcher) == {order.id: alone(stock, order) for order in orders}
+    assert sum(batcher.tally.take()) > routed_pairs(orders, [[0] * 12] * 3), "nothing was computed twice"
+
+
+def test_evicted_requests_resume_when_the_running_ones_are_cancelled(checkpoint):
+    batcher, _ = crowded(checkpoint)
+    scheduler = batcher._processor.scheduler
+    assert any(batcher.step() and scheduler.block_new_requests for _ in range(12))
+    evicted = set(scheduler.waiting_requests)
+    for running in list(scheduler.active_requests):
+        batcher.cancel(running)
+    assert set(finish(batcher)) == evicted != set()
+
+
+def test_the_end_of_text_stops_a_request_unless_it_is_ignored(checkpoint):
+    batcher = load(checkpoint)
+    [first] = alone(stock_model(checkpoint), Order("", [1, 2], 1))
+    batcher._model.generation_config.eos_token_id = [EOS, first]
+    batcher.add(Order("stops", [1, 2], 1))
+    batcher.add(Order("goes on", [1, 2], 2, ignore_eos=True))
+    ends = [(event.id, event.finish) for event in batcher.step() + batcher.step()]
+    assert ends == [("stops", "stop"), ("goes on", None), ("goes on", "length")]
+
+
+def test_nan_logits_fail_the_request(tmp_path):
+    tensors = read_tensors(small_checkpoint(tmp_path, "mixtral"))
+    tensors["lm_head.weight"][5] = torch.nan
+    write_tensors(tmp_path, tensors)
+    answers, desk = serve_orders(load(tmp_path), mixed_orders(2))
+    assert all(len(answer) == 1 and "NaN" in answer[0] for answer in answers)
+    assert desk.open_requests == [0]
+
+
+def _serve_on_gpu(folder, orders, graphs):
+    device = own_gpu()
+    answers, desk = serve_orders(load(folder, device, enable_cuda_graph=graphs), orders)
+    if desk is None:
+        return None
+    stock = stock_model(folder).to(device)
+    return answers, [alone(stock, order) for order in orders], desk.generated_tokens, sum(desk.expert_tokens)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "graphs"),
+    [pytest.param(2, False, marks=pytest.mark.gpu(2)), pytest.param(1, True, marks=pytest.mark.gpu)],
+    ids=["two ranks", "graphs"],
+)
+def test_gpus_give_the_tokens_of_stock_transformers(tmp_path, ranks, graphs):
+    """In float32 the experts are torch's, and graphs need Triton's, so those run in float16."""
+    folder = small_checkpoint(tmp_path, "qwen3_moe", dtype=torch.float16 if graphs else torch.float32)
+    orders = mixed_orders(16)
+    answers, expected, generated, pairs = run_ranks(ranks, _serve_on_gpu, folder, orders, graphs, deadline_s=240)[0]
+    differing = [(ours, theirs) for ours, theirs in zip(answers, expected, strict=True) if ours != theirs]
+    assert len(differing) <= (4 if graphs else 0), differing  # float16 may flip a near tie
+    assert min(generated) > 0
+    assert pairs == routed_pairs(orders, answers)
