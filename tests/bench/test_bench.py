@@ -1,0 +1,135 @@
+"""The bench command, on a package whose timings and failures are known."""
+
+import csv
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from rtp_llm_mori.bench import exports
+from rtp_llm_mori.bench.table import BENCH_TABLE
+from rtp_llm_mori.case import Case, probe
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.measure.roofline import Roofline, least_work
+from rtp_llm_mori.measure.routing import Share
+from rtp_llm_mori.placement import Placement
+from rtp_llm_mori.reference import RandomLayer
+from tests.tuning.commands import FLAGS, Command, all_end, run, small_config
+
+VERSION_1 = Path(__file__).with_name("results_v1.json")
+BALANCED = ("bench", *FLAGS, "--routing", "balanced")
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def column(folder, name):
+    return [row[name] for row in read_csv(folder / "results.csv")]
+
+
+def test_rows_record_the_phases_and_what_really_ran(tmp_path):
+    layer = ("--device", "cpu", "--shape", "32,32,8,2", "--ep_size", 2, "--max_tokens_per_rank", 8)
+    tuning = tmp_path / "tuning.json"
+    assert run("tune", *layer, "--router", "laned", "--executor", "geared", "--tokens", 8, "--out", tuning).status == 0
+    flags = ("--tokens", 2, 16, "--routing", "balanced", 9, "--tuning_file", tuning, "--aiconfigurator")
+    result = run("bench", *layer, *flags, "--out", tmp_path, FAKE_BALANCE_EXPERT="1")
+    assert result.status == 0 and "LanedRouter + GearedExperts, tuned" in result.out and "4/4" in result.err
+    small, balanced, _, skewed = read_csv(tmp_path / "results.csv")
+
+    times = ("total_us", "dispatch_us", "experts_us", "combine_us", "rounds", "tuned", "timing")
+    assert [small[name] for name in times] == ["13000", "4000", "8000", "1000", "1", "False", "eager"]
+    assert [balanced[name] for name in times] == ["18000", "4000", "10000", "4000", "2", "True", "eager"]
+    assert balanced["settings"] == '{"lanes": {"count": 2}, "gear": {"name": "better"}}'
+    assert (balanced["example-moe"], balanced["card"]) == ("1.0", "cpu")
+    loads = ("busiest_rank_pairs", "active_experts", "busiest_expert_tokens")
+    assert [balanced[name] for name in loads] == ["32", "8", "8"]
+    assert skewed["routing"] == "skew_9" and int(skewed["busiest_expert_tokens"]) > 16
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+    planned = read_csv(tmp_path / "moe_perf.csv")[1]
+    names = ("moe_dtype", "num_tokens", "topk", "num_experts", "moe_ep_size", "distribution", "latency")
+    assert [planned[name] for name in names] == ["bfloat16", "32", "2", "8", "2", "balanced", "10"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_failures_are_recorded_and_the_run_goes_on(tmp_path, ranks):
+    flags = ("--ep_size", ranks, "--tokens", 1, 2, 3, 4, 5, "--stall_s", 4, "--out", tmp_path / "first")
+    result = run(*BALANCED, *flags, EXAMPLE_MISHAPS="2:raise 3:crash 4:stall")
+    assert result.status == 1
+    assert column(tmp_path / "first", "status") == ["ok", "unexpected", "unexpected", "unexpected", "ok"]
+    _, raised, crashed, stalled, _ = column(tmp_path / "first", "reason")
+    assert "ZeroDivisionError" in raised and stalled == "stalled for 4 s"
+    assert ("status -9" if ranks == 1 else "a rank died") in crashed
+
+    before = (tmp_path / "first/results.json").read_bytes()
+    assert run("bench", "--replay", tmp_path / "first", "--out", tmp_path / "second").status == 0
+    assert column(tmp_path / "second", "tokens") == ["2", "3", "4"]
+    assert set(column(tmp_path / "second", "ep_size")) == {str(ranks)}
+    assert "another folder" in run("bench", "--replay", tmp_path / "first", "--out", tmp_path / "first").err
+    assert (tmp_path / "first/results.json").read_bytes() == before
+
+
+def test_known_limits_keep_their_rows_and_get_no_other_timing(tmp_path):
+    flags = ("--shape", "48,48,4,2", "--format", "mxfp4", "--timing", "graph", "eager", "--tokens", 2)
+    assert run(*BALANCED, *flags, "--out", tmp_path).status == 0
+    assert column(tmp_path, "status") == ["known limit", "ok", "known limit", "known limit"]
+    assert [bool(us) for us in column(tmp_path, "total_us")] == [False, True, False, False]
+    uncapturable, _, odd, _ = column(tmp_path, "reason")
+    assert "cannot be captured" in uncapturable and "multiples of 32" in odd
+
+
+def test_the_roofline_counts_only_experts_in_use_and_rows_that_arrive():
+    layer = RandomLayer(small_config(), Format.MXFP4)
+    case = Case(layer.config, probe(layer.device), Placement(5, 2, 1), layer.format, layer.dtype)
+    share = Share.of(torch.tensor([[0, 1], [3, 2], [3, -1], [2, 0]]), case.placement)
+    assert share == Share(rows=2, pairs=2, experts=1, busiest=2)
+    moved, flops = least_work(case, layer.weights([3, 4]), share)
+    assert (moved, flops) == (3 * (512 + 32) + 2 * 2 * 64, 2 * 2 * 3 * 32 * 32)
+    assert Roofline(bytes_per_us=16, flops_per_us=1024).least_us(moved, flops) == 118
+
+
+def test_a_wrong_result_gets_no_time(tmp_path):
+    result = run(*BALANCED, "--executor", "hasty", "--tokens", 4, "--out", tmp_path)
+    assert result.status == 1 and "unexpected: 32,32,5,2 bf16 balanced at 4 tokens: wrong result" in result.out
+    assert column(tmp_path, "total_us") == [""]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_run_resumes_without_repeating_or_losing_a_row(tmp_path, stop):
+    words = (*BALANCED, "--ep_size", 2, "--tokens", 1, 2, 3, "--out", tmp_path)
+    table = tmp_path / "results.json"
+    first = Command(*words, EXAMPLE_MISHAPS="2:stall", TMPDIR=str(tmp_path))
+    workers = first.until(lambda _: table.exists() and BENCH_TABLE.read(table)[0].status == "ok")
+    psutil.Process(first.process.pid).send_signal(stop)
+    first.finish()
+    assert all_end(workers) and [row.status for row in BENCH_TABLE.read(table)] == ["ok", "pending", "pending"]
+    assert run(*words, EXAMPLE_MISHAPS="1:crash").status == 0
+    assert column(tmp_path, "tokens") == ["1", "2", "3"]
+
+
+def test_a_worker_that_cannot_start_blames_no_case(tmp_path):
+    result = run(*BALANCED, "--ep_size", 65, "--tokens", 1, "--out", tmp_path)
+    assert result.status == 1 and "--ep_size is 65" in result.err and column(tmp_path, "status") == ["pending"]
+
+
+def test_a_version_1_table_opens_and_formulas_stay_text(tmp_path):
+    row, failed = BENCH_TABLE.read(VERSION_1)
+    assert (row.case.tokens, row.measurement.executor, failed.status) == (2, "TorchExperts", "known limit")
+    hostile = replace(failed.case, subject=replace(failed.case.subject, model="=cmd()"))
+    exports.write_csv([replace(failed, case=hostile, reason='@SUM(1),\n"x"')], tmp_path / "results.csv")
+    assert (column(tmp_path, "model"), column(tmp_path, "reason")) == (["'=cmd()"], ['\'@SUM(1),\n"x"'])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_installed_command_times_a_layer(tmp_path, device):
+    flags = f"--shape 256,256,8,2 --tokens 4 --routing skewed --device {device} --allow_busy --out {tmp_path}"
+    subprocess.run([sys.executable, "-m", "rtp_llm_mori", "bench", *flags.split()], check=True, timeout=200)
+    (row,) = BENCH_TABLE.read(tmp_path / "results.json")
+    assert row.case.timing == {"cpu": "eager", "cuda": "graph"}[device] and row.measurement.busiest_rank_pairs == 8
