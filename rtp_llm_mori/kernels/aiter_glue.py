@@ -68,7 +68,7 @@ def deliver_results(
         values = tl.load(results + row * WIDTH + column, row < live).to(tl.float32)
         bad = tl.max((found >= expert_num).to(tl.int32), 1, keep_dims=True)
         values = tl.where((bad > 0) | overflow, float("nan"), values)
-        tl.store(out + (start + row) * WIDTH + column, values.to(out.dtype.element_ty), row < live)
+        tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), row < live)
         tl.store(flags + BAD_ID, 1, tl.max(bad) > 0)
         tl.store(flags + OVERFLOW, 1, overflow)
 
@@ -92,6 +92,7 @@ class Glue:
         return weights, ids, count
 
     def deliver(self, results: Tensor, rows: Rows, start: int, out: Tensor) -> None:
+        """`out` begins at row `start`, so that offsets stay within the 32 bits that AMD's buffer stores take."""
         span = results.shape[0]
         grid = (-(-span // self._copied_rows), self._width // COLUMNS, 1)
         sizes = (rows.ids.shape[0], start, span, self._placement.expert_num)

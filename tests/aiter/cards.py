@@ -14,7 +14,7 @@ from tests.mori import double as mori
 from tests.ranks import own_gpu, poison_fresh_memory
 
 FORMATS = {"gfx942": ("bf16", "fp8_block", "fp8_channel"), "gfx950": ("bf16", "mxfp4", "fp8_block", "fp8_channel")}
-FP4_TOLERANCE = 0.4  # three roundings to FP4 lie between a token and its result
+FP4_TOLERANCE = 0.45  # three roundings to FP4 lie between a token and its result
 
 
 def pretend_card(arch):

@@ -8,10 +8,10 @@ import torch
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
 from rtp_llm_mori.case import Case
-from rtp_llm_mori.executors.aiter import RocmExpertsBf16, RocmExpertsFp4PerGroup, library
+from rtp_llm_mori.executors.aiter import AITER_EXECUTORS, RocmExpertsBf16, RocmExpertsFp4PerGroup, library
 from rtp_llm_mori.formats import Format, Quantization
 from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.strategy import choose
+from rtp_llm_mori.strategy import EXECUTORS, choose
 from tests.aiter.cards import on_both_doubles, pretend_card
 from tests.aiter.double import Double
 from tests.mori.double import needs_wheel
@@ -19,7 +19,6 @@ from tests.ranks import run_ranks
 from tests.reference import random_weights, shard
 
 DEEPSEEK = {"hidden_size": 7168, "intermediate_size": 2048, "expert_num": 256, "moe_k": 8}
-FP4 = {"q_type": "QuantType.per_1x32", "q_dtype_a": "torch.float4_e2m1fn_x2"}
 
 
 @pytest.fixture
@@ -45,17 +44,17 @@ def layer(format="bf16", arch="gfx950", dtype=torch.bfloat16, bias=False, ranks=
 
 
 def refusal(case):
-    """AITER's one sentence, when Triton has taken the case."""
+    """AITER's one sentence, when the next executor has taken the case."""
     strategy = choose(case)
-    assert strategy.executor.name != "aiter"
+    assert strategy.executor is EXECUTORS[len(AITER_EXECUTORS)]
     (said,) = [reason for reason in strategy.refusals if reason.startswith("Rocm")]
     return said
 
 
-def tuned(**cells):
+def tuned(quant_type="per_1x128", dtype=torch.float8_e4m3fn, **cells):
     shape = {"cu_num": 256, "token": 4, "model_dim": 7168, "inter_dim": 2048, "expert": 32, "topk": 8}
-    kind = {"q_type": "QuantType.per_1x128", "q_dtype_a": "torch.float8_e4m3fn", "kernelName1": "", "kernelName2": ""}
-    return Double(tuned_rows=(shape | kind | cells,)).modules()
+    kind = {"q_type": f"QuantType.{quant_type}", "q_dtype_a": dtype, "q_dtype_w": dtype}
+    return Double(tuned_rows=(shape | kind | {"kernelName1": "", "kernelName2": ""} | cells,)).modules()
 
 
 def chosen_on_gfx950():
@@ -104,7 +103,7 @@ def test_it_is_the_default_where_it_keeps_the_checkpoints_precision(install, arc
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_triton_takes_what_aiter_would_get_wrong(install, case, words):
+def test_the_next_executor_takes_what_aiter_would_get_wrong(install, case, words):
     assert words in refusal(case)
 
 
@@ -114,7 +113,11 @@ def test_naming_it_accepts_lower_precision_but_not_a_wrong_result(install):
         choose(layer("mxfp4", executor="aiter", bias=True))
 
 
-@pytest.mark.parametrize("modules", [Double(has_flydsl=False).modules(), tuned(ksplit=2, **FP4)], ids=["CK", "tuned"])
+@pytest.mark.parametrize(
+    "modules",
+    [Double(has_flydsl=False).modules(), tuned("per_1x32", torch.float4_e2m1fn_x2, ksplit=2)],
+    ids=["CK", "tuned"],
+)
 def test_fp4_whose_precision_follows_the_row_count_is_not_the_default_and_gets_plain_rows(install, modules):
     assert choose(layer("mxfp4", fp4_activations=True)).wire.quantization is Quantization.MXFP4
     install(modules)

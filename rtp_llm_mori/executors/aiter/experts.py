@@ -94,7 +94,7 @@ class RocmExperts(Executor):
                 num_local_tokens=count,
                 **self._options,
             )
-            self._glue.deliver(results, rows, start, out)
+            self._glue.deliver(results, rows, start, out[start:] if start else out)
 
     def warmup(self) -> None:
         """AITER chooses kernels by the next power of two of the rows, and compiles each on first use."""
@@ -116,7 +116,7 @@ class RocmExperts(Executor):
         if case.dtype != torch.bfloat16:
             return f"Its activations are bfloat16, not {case.dtype}."
         if activation.kind != "silu":
-            return f"It runs silu alone: for {activation.kind}, AITER's choice of kernel can change the function."
+            return f"It runs silu, not {activation.kind}: some of AITER's kernels ignore the activation asked for."
         if activation.limit != math.inf:
             return "Most of AITER's kernels silently drop swiglu_limit."
         if case.has_bias:

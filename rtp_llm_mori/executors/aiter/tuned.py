@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.aiter.library import load
 
@@ -13,16 +15,17 @@ class Tuned:
     rows: tuple[dict[str, str], ...]
 
     @classmethod
-    def of(cls, case: Case, inner: int, quant_type: str, activations: object) -> "Tuned":
+    def of(cls, case: Case, inner: int, quant_type: str, operands: torch.dtype) -> "Tuned":
         """It covers every rank's number of experts, so that all ranks reach one verdict."""
         config, placement, hardware = case.config, case.placement, case.hardware
         shape = {"cu_num": hardware.processors, "model_dim": config.hidden_size, "inter_dim": inner}
+        kind = (f"QuantType.{quant_type}", str(operands), str(operands))
         counts = (placement.most_per_rank, len(placement.experts_of(placement.ep_size - 1)))
         return cls(
             tuple(
                 row
                 for row in load().tuned_rows
-                if (row["q_type"], row["q_dtype_a"]) == (f"QuantType.{quant_type}", str(activations))
+                if (row["q_type"], row["q_dtype_a"], row["q_dtype_w"]) == kind
                 and all(_number(row, column) == size for column, size in shape.items())
                 and _number(row, "topk") == config.moe_k
                 and _number(row, "expert") in counts
