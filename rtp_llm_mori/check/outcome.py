@@ -13,7 +13,7 @@ from rtp_llm_mori.strategy import Strategy
 
 T = TypeVar("T")
 
-# About twice what the coarsest rounding of activations does to the worst row. A lost row is off by 1.
+# Well above what the coarsest rounding of activations does to the worst row. A lost row is off by 1.
 _FP8, _FP4 = 0.12, 0.5
 _LIMITS = {Format.FP32: 1e-4, Format.FP16: 4e-3, Format.FP8_BLOCK: _FP8, Format.FP8_CHANNEL: _FP8}
 _BF16 = 0.025

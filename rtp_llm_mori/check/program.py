@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from rtp_llm_mori.case import Case
 from rtp_llm_mori.check import survey
-from rtp_llm_mori.check.logits import ShardedRun
 from rtp_llm_mori.check.outcome import from_all_ranks
 from rtp_llm_mori.check.report import Narrator, Report
 from rtp_llm_mori.check.trials import Trials
@@ -33,8 +33,10 @@ def run_check(
     own = [asked] if "max_tokens_per_rank" in options or asked != MoeConfig().max_tokens_per_rank else []
     capacities = sorted({*CAPACITIES, *own}, reverse=True)
 
-    sharded = ShardedRun.of(model, options, device) if model else None
-    if sharded:
+    if model:
+        from rtp_llm_mori.check.logits import ShardedRun  # Transformers takes seconds to import
+
+        sharded = ShardedRun.of(model, options, device)
         cases = list({(case.format, case.has_bias): case for case, _ in sharded.layers}.values())
     else:
         cases = _random_cases(options, formats, device)
@@ -43,9 +45,10 @@ def run_check(
     narrator.survey(report)
     for case in cases:
         _try_pairs(case, capacities, report, narrator)
-    if sharded and cases[0].placement.rank == 0:
-        narrator.say(f"Mean relative error of {model}'s logits against one rank's: ", end="")
+    if model and cases[0].placement.rank == 0:
+        narrator.say(f"Mean relative error of {model}'s logits against one rank's")
         report.logits = sharded.against_one_rank()
+        narrator.say(f"  {report.logits.strategy} | {report.logits.capacity}: ", end="")
         narrator.outcome(report.logits)
         narrator.say()
     narrator.summary(report)
@@ -54,7 +57,7 @@ def run_check(
 
 def _random_cases(options: dict[str, Any], formats: Sequence[Format], device: torch.device) -> list[Case]:
     hidden, inner = WIDTHS[device.type]
-    experts = options.get("expert_num", EXPERTS_PER_RANK * torch.distributed.get_world_size())
+    experts = options.get("expert_num", EXPERTS_PER_RANK * dist.get_world_size())
     shape = {
         "hidden_size": hidden,
         "intermediate_size": inner,
@@ -63,7 +66,8 @@ def _random_cases(options: dict[str, Any], formats: Sequence[Format], device: to
     }
     config = MoeConfig.from_env(**shape | options)
     with FusedMoeFactory(config) as factory:
-        return [factory.case(RandomLayer(config, format, device).weights([])) for format in formats]
+        shapes_only = (RandomLayer(config, format, device).weights([]) for format in formats)
+        return [factory.case(each.checked(0, config.hidden_size, config.intermediate_size)) for each in shapes_only]
 
 
 def _try_pairs(case: Case, capacities: Sequence[int], report: Report, narrator: Narrator) -> None:

@@ -76,4 +76,4 @@ class Narrator:
                 self.say(f"  {part}{which} {verdict}")
         self.say("Chosen under these options")
         for each in verdicts:
-            self.say(f"  {each.format}: {each.chosen or 'nothing can run it'}")
+            self.say(f"  {each.format}: {each.chosen}".replace("\n", "\n  "))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rtp_llm_mori.case import Case
-from rtp_llm_mori.strategy import Strategy, choose, executor_verdicts, router_verdicts
+from rtp_llm_mori.strategy import choose, executor_verdicts, router_verdicts
 
 # ROCm's builds go by several names.
 _DISTRIBUTIONS = {
@@ -42,14 +42,16 @@ class Device:
 @dataclass(frozen=True)
 class Verdicts:
     format: str
-    chosen: str | None  # what a model would get under the given options
+    chosen: str  # what a model would get under the given options, or the error that it would
     parts: dict[str, str]  # by router or executor
 
     @classmethod
     def of(cls, case: Case) -> "Verdicts":
         parts = _said(case, "router", router_verdicts) | _said(case, "executor", executor_verdicts)
-        strategy = _strategy(case)
-        return cls(case.format.value, str(strategy) if strategy else None, parts)
+        try:
+            return cls(case.format.value, str(choose(case)), parts)
+        except ValueError as error:
+            return cls(case.format.value, str(error), parts)
 
 
 def libraries() -> dict[str, str | None]:
@@ -73,7 +75,7 @@ def usable_pairs(case: Case) -> list[tuple[str, str]]:
     return [
         (router, executor)
         for router, executor in dict.fromkeys(product(routers, executors))
-        if _strategy(replace(case, config=config.replace(router=router, executor=executor)))
+        if _can_run(replace(case, config=config.replace(router=router, executor=executor)))
     ]
 
 
@@ -88,10 +90,10 @@ def _said(case: Case, option: str, verdicts: Callable[[Case], Mapping[Any, str |
     return said
 
 
-def _strategy(case: Case) -> Strategy | None:
+def _can_run(case: Case) -> bool:
     with suppress(ValueError):
-        return choose(case)
-    return None
+        return bool(choose(case))
+    return False
 
 
 def _installed(distribution: str) -> str | None:

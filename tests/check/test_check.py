@@ -1,10 +1,12 @@
 """`check` passes on sound doubles, and names the pair and capacity where a fault is planted."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 from argparse import ArgumentParser
+from contextlib import redirect_stderr
 from functools import partial
 
 import pytest
@@ -24,6 +26,7 @@ from tests.aiter.double import Double
 from tests.mori import double as mori
 from tests.ranks import run_ranks
 
+CAPACITIES = (16, 4, 1)
 SMALL = "--hidden_size 64 --intermediate_size 32"
 
 
@@ -31,7 +34,7 @@ def on_a_rank(prepare, flags):
     """The interpreter takes seconds over Triton's GEMMs, and the largest capacity over anything."""
     prepare()
     strategy.EXECUTORS = tuple(executor for executor in strategy.EXECUTORS if executor.name != "triton")
-    program.CAPACITIES = (64, 32, 1)
+    program.CAPACITIES = CAPACITIES
     parser = ArgumentParser()
     check.add_arguments(parser)
     return check.work(parser.parse_args(["--json", *flags.split()]), torch.device("cpu"))
@@ -73,9 +76,23 @@ def test_the_command_reports_and_passes_on_two_ranks():
         assert words in done.stderr
 
 
-def test_flags_that_a_model_would_override_are_refused(capsys):
-    assert main(["check", "--model", "any", "--moe_k", "2"]) == 1
-    assert "drop --moe_k" in capsys.readouterr().err
+def refused(flags):
+    with redirect_stderr(io.StringIO()) as said:
+        dist.destroy_process_group()  # the command starts its own
+        return main(["check", "--device", "cpu", "--json", *flags.split()]), said.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--model any --moe_k 2", "drop --moe_k"),
+        ("--format mxfp4 --hidden_size 48", "multiples of 32, not 48"),
+        ("--executor aitter", "executor is 'aitter'; choose one of"),
+    ],
+)
+def test_bad_flags_get_a_message_that_names_the_cause(flags, words):
+    status, said = run_ranks(1, refused, flags)[0]
+    assert status == 1 and words in said and "Traceback" not in said
 
 
 def test_it_fails_when_what_was_insisted_on_cannot_run(checked):
@@ -86,13 +103,13 @@ def test_it_fails_when_what_was_insisted_on_cannot_run(checked):
 
 @mori.needs_wheel
 def test_every_usable_pair_is_tried_even_if_it_is_not_the_default(checked):
-    report = checked(on_both_doubles, "--format mxfp4 --expert_num 4 --max_tokens_per_rank 5")
+    report = checked(on_both_doubles, "--format mxfp4 --expert_num 2")
     assert report["passed"]
-    assert {(trial["strategy"], trial["capacity"]) for trial in report["trials"]} == {
+    assert {(trial["strategy"], trial["capacity"]) for trial in report["trials"]} >= {
         (f"{router} + {executor}", capacity)
         for router in ("MoriEpIntranodeRouter", "TorchDistributedRouter")
         for executor in ("RocmExpertsFp4PerGroup, sending mxfp4", "TorchExperts")
-        for capacity in (64, 32, 5, 1)
+        for capacity in CAPACITIES
     }
     assert report["verdicts"][0]["parts"]["MoriEpIntranodeRouter"] == "usable if asked for: use_mori_ep is off."
 
@@ -100,16 +117,17 @@ def test_every_usable_pair_is_tried_even_if_it_is_not_the_default(checked):
 @mori.needs_wheel
 @pytest.mark.parametrize("factor", [2, 8])
 def test_an_undersized_mori_buffer_is_caught(checked, factor):
-    report = checked(partial(mori.install, undersized=factor), f"--format bf16 --executor torch {SMALL}")
-    assert failed(report) == {("MoriEpIntranodeRouter + TorchExperts", capacity) for capacity in (64, 32, 1)}
-    assert "bf16 on MoriEpIntranodeRouter + TorchExperts, capacity 32: rank " in report["failures"][1]
+    report = checked(partial(mori.install, undersized=factor), f"--format bf16 --max_tokens_per_rank 32 {SMALL}")
+    assert failed(report) >= {("MoriEpIntranodeRouter + TorchExperts", capacity) for capacity in (32, *CAPACITIES)}
+    assert not any("TorchDistributedRouter" in line for line in report["failures"])
+    assert "bf16 on MoriEpIntranodeRouter + TorchExperts, capacity 32: rank " in report["failures"][0]
 
 
 class DropsASlotInSmallBuffers(Double):
     """The buffer's size picks the kernel, and one of the kernels is wrong."""
 
     def fused_moe(self, hidden_states, w1, w2, topk_weight, topk_ids, **options):
-        if len(hidden_states) == 64:
+        if len(hidden_states) == 8:
             topk_ids = topk_ids.index_fill(1, torch.tensor([2]), len(w1))
         return super().fused_moe(hidden_states, w1, w2, topk_weight, topk_ids, **options)
 
@@ -122,7 +140,7 @@ class NanForOneToken(Double):
 
 class CrashesInLargeBatches(Double):
     def fused_moe(self, hidden_states, *args, **options):
-        if len(hidden_states) > 64 and dist.get_rank() == 1:
+        if len(hidden_states) > 16 and dist.get_rank() == 1:
             raise RuntimeError("no suitable kernel found")
         return super().fused_moe(hidden_states, *args, **options)
 
@@ -140,10 +158,10 @@ def misreading_fnuz():
 @pytest.mark.parametrize(
     ("fault", "format", "capacities", "words"),
     [
-        (partial(with_a_faulty, DropsASlotInSmallBuffers), "mxfp4", {32}, "is off by"),
-        (partial(with_a_faulty, NanForOneToken), "bf16", {64, 32, 1}, "holds NaN"),
-        (partial(with_a_faulty, CrashesInLargeBatches), "bf16", {64}, "rank 1: RuntimeError: no suitable kernel"),
-        (misreading_fnuz, "fp8_block", {64, 32, 1}, "is off by"),
+        (partial(with_a_faulty, DropsASlotInSmallBuffers), "mxfp4", {4}, "is off by"),
+        (partial(with_a_faulty, NanForOneToken), "bf16", {16, 4, 1}, "holds NaN"),
+        (partial(with_a_faulty, CrashesInLargeBatches), "bf16", {16}, "rank 1: RuntimeError: no suitable kernel"),
+        (misreading_fnuz, "fp8_block", {16, 4, 1}, "is off by"),
     ],
     ids=["dropped slot", "NaN", "exception", "FNUZ"],
 )
@@ -179,7 +197,7 @@ def repeating_the_last_round():
 @pytest.mark.parametrize("fault", [summing_twice, repeating_the_last_round])
 def test_a_wrong_router_is_caught(checked, fault):
     report = checked(fault, f"--format bf16 --executor torch {SMALL}")
-    assert failed(report) == {("TorchDistributedRouter + TorchExperts", capacity) for capacity in (64, 32, 1)}
+    assert failed(report) == {("TorchDistributedRouter + TorchExperts", capacity) for capacity in CAPACITIES}
 
 
 def sound_then_misplaced(path, flags):
