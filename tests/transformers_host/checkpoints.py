@@ -8,6 +8,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from rtp_llm_mori.hosts.transformers.survey import experts_modules
+from rtp_llm_mori.quant import dequantize_mxfp4, quantize_mxfp4
+
 VOCABULARY = 258  # the bytes, then the end of text and padding
 EOS, PAD = 256, 257
 CHAT_TEMPLATE = (
@@ -96,6 +99,25 @@ def stock_model(folder, **options):
 
 def random_tokens(batch, length, seed=0):
     return torch.randint(EOS, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same_logits(model, stock):
+    tokens = random_tokens(2, 11)
+    torch.testing.assert_close(model(tokens).logits, stock(tokens).logits, atol=2e-4, rtol=1e-4)
+
+
+def assert_similar_logits(ours, expected, tolerance=0.04):
+    """For bfloat16, where rounding now and then sends a token to another expert."""
+    assert ours.isfinite().all()
+    assert ((ours.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)).median() < tolerance
+
+
+def round_experts_to_mxfp4(stock):
+    for module in experts_modules(stock).values():
+        for stack in (module.gate_up_proj.data, module.down_proj.data):
+            rows = stack.mT if module.is_transposed else stack
+            rows.copy_(dequantize_mxfp4(*quantize_mxfp4(rows.contiguous())))
+    return stock
 
 
 def read_tensors(folder):

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from rtp_llm_mori import from_pretrained
 from tests.transformers_host.checkpoints import (
     FAMILIES,
+    assert_same_logits,
     edit_config,
     random_tokens,
     randomize,
@@ -16,11 +17,6 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
-
-
-def assert_same_logits(model, stock):
-    tokens = random_tokens(2, 11)
-    torch.testing.assert_close(model(tokens).logits, stock(tokens).logits, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
@@ -45,17 +41,17 @@ def test_dense_tensors_get_the_dtypes_that_stock_gives_them(tmp_path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("changes", "expected"),
+    ("hidden_act", "expected"),
     [
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"hidden_act": "gelu_pytorch_tanh"}, "gelu_tanh"),
-        ({"hidden_act": "gelu_new"}, "gelu_tanh"),
-        ({"hidden_act": "relu"}, "relu"),
-        ({"hidden_act": "swish"}, "silu"),
+        ("gelu", "gelu"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("gelu_new", "gelu_tanh"),
+        ("relu", "relu"),
+        ("swish", "silu"),
     ],
 )
-def test_the_gate_is_known_by_what_it_computes(tmp_path, changes, expected):
-    folder = small_checkpoint(tmp_path, "mixtral", **changes)
+def test_the_gate_is_known_by_what_it_computes(tmp_path, hidden_act, expected):
+    folder = small_checkpoint(tmp_path, "mixtral", hidden_act=hidden_act)
     model = from_pretrained(folder, device="cpu")
     assert model.moe_factory.config.activation == expected
     assert_same_logits(model, stock_model(folder))

@@ -2,11 +2,12 @@
 
 import re
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
@@ -33,8 +34,13 @@ class _Unread:
             return values[index]
 
 
-def load_dense(model: Any, tensors: dict[str, Stored], device: torch.device) -> None:
-    """Fill a skeleton whose experts are gone. Quantised layers are multiplied by their scales."""
+def load_dense(model: Any, experts: Iterable[nn.Module], tensors: dict[str, Stored], device: torch.device) -> None:
+    """Fill a skeleton, all but its `experts`. Quantised layers are multiplied by their scales."""
+    for module in experts:
+        # As plain attributes they are hidden from the loader, and still there for a family's initialiser.
+        for name, parameter in list(module.named_parameters()):
+            delattr(module, name)
+            setattr(module, name, parameter.detach())
     dtype, lock = model.config.dtype, threading.Lock()
     unread = {
         name: _Unread(stored, dtype, device, lock)
@@ -42,11 +48,12 @@ def load_dense(model: Any, tensors: dict[str, Stored], device: torch.device) -> 
         if not _predicts_further_tokens(name, model.config.get_text_config())
     }
     # These are the two stages of the host's `from_pretrained`, which cannot be given a ready skeleton.
+    rules: list[Any] = get_model_conversion_mapping(model)
     how = LoadStateDictConfig(
         device_map={"": device},
         dtype=dtype,
         dtype_plan=model._get_dtype_plan(dtype),
-        weight_mapping=get_model_conversion_mapping(model),
+        weight_mapping=rules,
     )
     outcome, _ = model._load_pretrained_model(model, unread, None, how)
     if outcome.mismatched_keys:

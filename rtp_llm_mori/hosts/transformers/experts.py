@@ -92,7 +92,7 @@ class StoredExperts:
         in_blocks = values.dtype in FP8_DTYPES and scale is not None and len(scale) != len(values)
         if in_blocks and (interleaved or len(values) // 2 % FP8_BLOCK):
             raise ValueError(f"the FP8 blocks of {stored.name} mix gate and up rows; use a checkpoint that parts them")
-        return Matrix(*(None if rows is None else _gate_first(rows) for rows in matrix)) if interleaved else matrix
+        return Matrix(_gate_first(values), None if scale is None else _gate_first(scale)) if interleaved else matrix
 
 
 def _gate_first(rows: Tensor) -> Tensor:

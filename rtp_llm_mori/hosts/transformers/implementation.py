@@ -4,6 +4,7 @@ Executors repack their weights. To keep one copy, a module hands its parameters 
 whatever would need them afterwards raises.
 """
 
+from itertools import product
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -36,14 +37,14 @@ def _take_over(module: Any, dtype: torch.dtype) -> None:
     _check_owns_weights(module)
     name, device = type(module).__name__, module.down_proj.device
     config = MoeConfig.from_env(**model_fields({name: module}), activation_dtype=str(dtype).removeprefix("torch."))
-    alone = dist.ProcessGroup(dist.HashStore(), 0, 1)  # type: ignore[call-arg]
+    alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
     key = (id(module.config), device, repr(config))
     factory = _factories[key] = _factories.get(key) or FusedMoeFactory(config, alone)
 
-    tensors = {(part, None): _as_stored(module, f"{part}_proj") for part in ("gate_up", "down")}
-    if module.has_bias:
-        tensors |= {(f"{part}_bias", None): _as_stored(module, f"{part}_proj_bias") for part in ("gate_up", "down")}
-    module.moe = factory.create(StoredExperts(name, module, dict(tensors)).read(factory.local_experts, dtype, device))
+    stored = StoredExperts(name, module)
+    for part, suffix in product(("gate_up", "down"), ("", "_bias") if module.has_bias else ("",)):
+        stored.tensors[part + suffix, None] = _as_stored(module, f"{part}_proj{suffix}")
+    module.moe = factory.create(stored.read(factory.local_experts, dtype, device))
     module.moe_factory = factory
 
     for parameter in dict(module.named_parameters(recurse=False)):

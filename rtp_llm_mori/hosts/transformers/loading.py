@@ -29,7 +29,9 @@ from rtp_llm_mori.peers import Peers
 class ShardedExperts(nn.Module):
     """Takes the place of the host's experts module."""
 
-    moe: FusedMoe
+    def __init__(self, moe: FusedMoe) -> None:
+        super().__init__()
+        self.moe = moe
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self.moe(hidden_states, top_k_weights, top_k_index)
@@ -138,9 +140,7 @@ def _load_weights(
         tensors = list_tensors(source.weight_files(), quantized=scheme != Scheme())
         check_scaled(tensors.values())
         layers = claim_experts(model, modules, tensors)
-        for path in modules:
-            model.set_submodule(path, ShardedExperts().eval())
-        load_dense(model, tensors, device)
+        load_dense(model, modules.values(), tensors, device)
     quiet = peers.rank > 0 or not logging.is_progress_bar_enabled()
     for layer in tqdm(layers, "Loading experts", unit="layer", disable=quiet):
         with patiently(peers, f"reading {layer.path}"):
@@ -148,7 +148,7 @@ def _load_weights(
             if to_mxfp4 and weights.gate_up_scale is None:
                 weights = weights.to_mxfp4()
         try:
-            model.get_submodule(layer.path).moe = factory.create(weights)
+            model.set_submodule(layer.path, ShardedExperts(factory.create(weights)).eval())
         except ValueError as error:
             raise ValueError(f"{layer.path}: {error}") from None
         del weights  # an executor that repacks them has its own copy

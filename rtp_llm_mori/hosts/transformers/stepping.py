@@ -29,7 +29,7 @@ def step_each_forward(model: Any, experts_paths: Collection[str], factory: Fused
         with factory.step(0 if tokens is None else tokens.shape[:2].numel()):
             return forward(*args, **kwargs)
 
-    decoder.forward = forward_in_step  # type: ignore[method-assign]
+    decoder.forward = forward_in_step
 
 
 def drain_after_generate(model: Any, factory: FusedMoeFactory) -> None:

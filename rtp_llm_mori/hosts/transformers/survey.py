@@ -47,7 +47,7 @@ def _layer_fields(module: Any) -> dict[str, Any]:
     return {"expert_num": experts, "hidden_size": hidden, "intermediate_size": inner, **_gate_fields(module)}
 
 
-def _top_k(config: Any) -> dict[str, int]:
+def _top_k(config: Any) -> dict[str, Any]:
     for name in _TOP_K_NAMES:
         value = getattr(config, name, None)
         if len(values := set(value) if isinstance(value, list) else {value}) == 1 and value:

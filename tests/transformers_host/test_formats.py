@@ -1,0 +1,139 @@
+"""Quantised checkpoints give the logits that stock Transformers gives for the values that they stand for."""
+
+import pytest
+import torch
+from transformers import FineGrainedFP8Config, Mxfp4Config
+
+from rtp_llm_mori import from_pretrained
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.hosts.transformers.scheme import Scheme
+from tests.transformers_host.checkpoints import (
+    assert_same_logits,
+    edit_config,
+    read_tensors,
+    round_experts_to_mxfp4,
+    small_checkpoint,
+    stock_model,
+    write_tensors,
+)
+from tests.transformers_host.quantized import BLOCK_FP8, QUARK_FP4, quantized_copy, quark, quark_fp8
+
+SEVERAL_BLOCKS = {"hidden_size": 160, "moe_intermediate_size": 192, "intermediate_size": 192}
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "format"),
+    [
+        ("deepseek_v3", "fp8_block", Format.FP8_BLOCK),
+        ("qwen3_moe", "fp8_block", Format.FP8_BLOCK),
+        ("qwen3_5_moe_text", "fp8_block", Format.FP8_BLOCK),
+        ("deepseek_v3", "quark_fp8_channel", Format.FP8_CHANNEL),
+        ("mixtral", "quark_fp8_static", Format.FP8_CHANNEL),
+        ("deepseek_v3", "quark_mxfp4", Format.MXFP4),
+        ("qwen3_5_moe_text", "quark_mxfp4", Format.MXFP4),
+        ("gpt_oss", "gpt_oss_mxfp4", Format.MXFP4),
+        ("gpt_oss", "quark_gpt_oss", Format.MXFP4),
+    ],
+)
+def test_experts_stay_packed_and_dense_layers_keep_their_scales(tmp_path, family, layout, format):
+    plain = small_checkpoint(tmp_path / "plain", family, **SEVERAL_BLOCKS)
+    model = from_pretrained(quantized_copy(plain, tmp_path / "packed", layout), device="cpu")
+    assert {layer.case.format for layer in model.moe_factory.layers} == {format}
+    assert model.moe_factory.config.fp4_activations == (layout == "quark_mxfp4")
+    assert_same_logits(model, stock_model(plain))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "expanding"),
+    [("qwen3_moe", "fp8_block", FineGrainedFP8Config), ("gpt_oss", "gpt_oss_mxfp4", Mxfp4Config)],
+)
+def test_stock_reads_the_same_files_alike(tmp_path, family, layout, expanding):
+    pytest.importorskip("accelerate")
+    plain = small_checkpoint(tmp_path / "plain", family, hidden_size=256, moe_intermediate_size=128)
+    packed = quantized_copy(plain, tmp_path / "packed", layout)
+    stock = stock_model(packed, dtype=torch.float32, quantization_config=expanding(dequantize=True)).float()
+    assert_same_logits(from_pretrained(packed, device="cpu"), stock)
+
+
+def test_a_layer_that_the_writer_excluded_stays_unquantised(tmp_path):
+    plain = small_checkpoint(tmp_path / "plain", "qwen3_moe")
+    packed = quantized_copy(plain, tmp_path / "packed", "quark_mxfp4")
+    kept = {name: tensor for name, tensor in read_tensors(packed).items() if ".layers.1." in name}
+    write_tensors(packed, read_tensors(plain) | kept)
+    model = from_pretrained(packed, device="cpu")
+    assert [layer.case.format for layer in model.moe_factory.layers] == [Format.FP32, Format.MXFP4]
+    assert_same_logits(model, stock_model(plain))
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_quantize_rounds_the_experts_and_nothing_else(tmp_path, family):
+    folder = small_checkpoint(tmp_path, family)
+    stock = round_experts_to_mxfp4(stock_model(folder))
+    assert_same_logits(from_pretrained(folder, device="cpu", quantize="mxfp4"), stock)
+
+
+def test_quarks_rules_for_named_layers_decide_what_the_experts_get():
+    fp8 = quark(quark_fp8("per_channel"), None)["global_quant_config"]
+    for pattern, expected in [("*self_attn*", "mxfp4"), ("*shared_experts*", "mxfp4"), ("*mlp*", None)]:
+        assert Scheme.of(quark(QUARK_FP4, QUARK_FP4, layer_quant_config={pattern: fp8})).activations == expected
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"quant_method": "awq"}, "quant_method is 'awq'"),
+        ({"quant_method": "modelopt"}, "quant_method is 'modelopt'"),
+        ({"bits": 4}, "quant_method is 'none'"),
+        (BLOCK_FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
+        (BLOCK_FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size is \[1, 32\]"),
+        (quark({"dtype": "int4"}, None), "dtype is 'int4'"),
+        (quark(QUARK_FP4, {"dtype": "fp6_e2m3"}), "dtype is 'fp6_e2m3'"),
+        (quark(QUARK_FP4 | {"group_size": 16}, None), "group_size is 16"),
+        (quark([QUARK_FP4, quark_fp8("per_tensor")], None), "fp4 then fp8_e4m3"),
+        (quark(QUARK_FP4, None, export={"weight_format": "fake_quantized"}), "weight_format is 'fake_quantized'"),
+        (quark(QUARK_FP4, None, algo_config=[{"name": "rotation", "r4": True}]), r"rotates activations .*\(r4\)"),
+    ],
+)
+def test_an_unknown_format_is_named_before_any_weight_is_read(tmp_path, section, message):
+    folder = small_checkpoint(tmp_path)
+    (folder / "model.safetensors").unlink()
+    edit_config(folder, quantization_config=section)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder, device="cpu")
+
+
+def test_fp8_weights_for_unquantised_activations_are_refused_on_a_gpu_only(tmp_path, monkeypatch):
+    plain = small_checkpoint(tmp_path / "plain", "mixtral")
+    packed = quantized_copy(plain, tmp_path / "packed", "quark_fp8_channel")
+    edit_config(packed, quantization_config=quark(quark_fp8("per_channel"), None))
+    assert_same_logits(from_pretrained(packed, device="cpu"), stock_model(plain))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(ValueError, match="input_tensors is null"):
+        from_pretrained(packed, device="cuda:0")
+
+
+@pytest.mark.parametrize("weight", ["self_attn.q_proj.weight", "mlp.experts.5.down_proj.weight"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda scale: None, r"lack their scales.*layers\.1"),
+        (lambda scale: scale * torch.nan, r"layers\.1.*NaN"),
+        (lambda scale: torch.ones(3, 3), r"layers\.1.*scales \[3, 3\]"),
+    ],
+)
+def test_a_missing_or_damaged_scale_is_named(tmp_path, weight, damage, message):
+    packed = quantized_copy(small_checkpoint(tmp_path / "plain", "qwen3_moe"), tmp_path / "packed", "fp8_block")
+    tensors, name = read_tensors(packed), f"model.layers.1.{weight}_scale_inv"
+    tensors[name] = damage(tensors[name])
+    write_tensors(packed, {name: tensor for name, tensor in tensors.items() if tensor is not None})
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(packed, device="cpu")
+
+
+def test_quantised_tensors_need_their_config_section(tmp_path):
+    packed = quantized_copy(small_checkpoint(tmp_path / "plain", "mixtral"), tmp_path / "packed", "fp8_block")
+    with pytest.raises(ValueError, match="this checkpoint is FP8"):
+        from_pretrained(packed, device="cpu", quantize="mxfp4")
+    edit_config(packed, quantization_config=None)
+    with pytest.raises(ValueError, match="lacks its quantization_config"):
+        from_pretrained(packed, device="cpu")

@@ -1,0 +1,99 @@
+"""`rtp-llm-mori generate`, as a user runs it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import GenerationConfig, LlamaConfig
+
+from rtp_llm_mori.cli.main import main
+from tests.transformers_host.checkpoints import EOS, byte_tokenizer, small_checkpoint, stock_model
+
+PROMPTS = ["Why?", "A longer prompt, with a comma", "你好", "x", "The fifth"]
+
+
+def generate(*arguments):
+    command = [sys.executable, "-m", "rtp_llm_mori", "generate", "--device", "cpu", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, timeout=200)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def stock_answers(folder, texts):
+    stock, tokenizer = stock_model(folder), byte_tokenizer()
+    prompts = [torch.tensor([tokenizer.encode(text)]) for text in texts]
+    answers = [stock.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :] for ids in prompts]
+    return "\n\n".join(tokenizer.decode(answer, skip_special_tokens=True) for answer in answers) + "\n", answers
+
+
+def test_two_ranks_answer_in_order_and_report_once(tmp_path):
+    folder, file = small_checkpoint(tmp_path, "mixtral"), tmp_path / "prompts.txt"
+    texts = [f"<user>{prompt}<assistant>" for prompt in PROMPTS]
+    early_stop = int(stock_answers(folder, texts)[1][0][2])
+    GenerationConfig(eos_token_id=[EOS, early_stop], do_sample=True, temperature=5.0).save_pretrained(folder)
+    expected, answers = stock_answers(folder, texts)
+    assert len({len(answer) for answer in answers}) > 1
+    file.write_text(" \n\n".join(PROMPTS[1:]), encoding="utf-8-sig", newline="\r\n")
+
+    prompts = ["--prompt", PROMPTS[0], "--prompt-file", file]
+    status, out, err = generate("--model", folder, *prompts, "--ep_size", 2, "--batch_size", 2, "--max_new_tokens", 6)
+    assert (status, out) == (0, expected), err
+    assert err.count("TorchDistributedRouter + TorchExperts") == err.count("tokens/s") == 1
+    assert f"{sum(map(len, answers))} tokens in" in err
+    assert err.count("Loading experts:   0%") == 1
+    assert "warn" not in err.lower()
+
+
+@pytest.fixture
+def in_this_process(capsys, monkeypatch):
+    """Saves starting Python, for the cases that need one rank."""
+    monkeypatch.setattr("rtp_llm_mori.cli.main.show_log", lambda: None)
+    monkeypatch.setattr("rtp_llm_mori.hosts.transformers.text.quiet_libraries", lambda show_progress: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main(["generate", "--device", "cpu", *map(str, arguments)]), *capsys.readouterr()
+
+    return run
+
+
+def test_a_model_with_no_chat_template_continues_the_prompt(tmp_path, in_this_process):
+    folder = small_checkpoint(tmp_path, "mixtral", chat=False)
+    arguments = ["--model", folder, "--prompt", "Once", "--max_new_tokens", 6]
+    greedy = (0, stock_answers(folder, ["Once"])[0])
+    assert in_this_process(*arguments)[:2] == greedy
+    for options in (["--temperature", 100], ["--quantize", "MXFP4", "--dtype", "bfloat16"]):
+        status, out, _ = in_this_process(*arguments, *options)
+        assert status == 0 and out != greedy[1]
+
+
+def test_bad_input_gets_one_message(tmp_path, in_this_process):
+    folder = small_checkpoint(tmp_path / "model", max_position_embeddings=64)
+    untokenized = small_checkpoint(tmp_path / "untokenized", "qwen3_moe")
+    for file in untokenized.glob("tokenizer*"):
+        file.unlink()
+    (tmp_path / "wide.txt").write_text("Why?", encoding="utf-16")
+    (tmp_path / "blank.txt").write_text("\n \n")
+    for arguments, message in [
+        ([], "a prompt is missing"),
+        (["--prompt", " "], "a prompt is missing or empty"),
+        (["--prompt_file", tmp_path / "absent.txt"], "absent.txt"),
+        (["--prompt_file", tmp_path / "wide.txt"], "save it as UTF-8"),
+        (["--prompt_file", tmp_path / "blank.txt"], "blank.txt is empty"),
+        (["--prompt", "a", "--max_new_tokens", 0], "--max_new_tokens is 0"),
+        (["--prompt", "a", "--temperature", -1], "--temperature is -1"),
+        (["--prompt", "a"], "context of 64"),
+        (["--prompt", "a", "--model", tmp_path / "absent"], "there is no folder"),
+        (["--prompt", "a", "--model", untokenized], "tokenizer"),
+        (["--prompt", "a", "--use_mori_ep"], "MoRI"),
+    ]:
+        status, out, err = in_this_process("--model", folder, *arguments)
+        assert (status, out, err.count("error:")) == (1, "", 1), err
+        assert message in err.partition("error:")[2] and "Traceback" not in err
+
+
+def test_a_dense_model_on_two_ranks_gets_one_line(tmp_path):
+    LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path)
+    status, out, err = generate("--model", tmp_path, "--prompt", "a", "--ep_size", 2)
+    assert (status, out, err.count("\n")) == (1, "", 1), err
+    assert "dense" in err
