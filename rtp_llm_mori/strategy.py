@@ -55,6 +55,10 @@ class Strategy:
 
 def check_libraries(config: MoeConfig) -> None:
     """What can be refused before any weight is read."""
+    for kind, asked, own in (("router", config.router, ROUTERS), ("executor", config.executor, EXECUTORS)):
+        names = dict.fromkeys(["auto", *(part.name for part in (*_plugins(f"{kind}s"), *own))])
+        if asked.lower() not in names:
+            raise ValueError(f"{kind} is {asked!r}; choose one of {', '.join(names)}")
     if config.use_mori_ep and (reason := why_unusable()):
         raise ValueError(f"use_mori_ep is on, and MoRI cannot run here. {reason}")
 
@@ -119,9 +123,6 @@ def _plugins(kind: str) -> tuple[Any, ...]:
 
 
 def _first(kind: str, asked: str, verdicts: dict[Part, str | None]) -> tuple[Part, list[str]]:
-    names = dict.fromkeys(["auto", *(part.name for part in verdicts)])
-    if asked.lower() not in names:
-        raise ValueError(f"{kind} is {asked!r}; choose one of {', '.join(names)}")
     refusals: list[str] = []
     for part, reason in verdicts.items():
         if asked.lower() in ("auto", part.name):

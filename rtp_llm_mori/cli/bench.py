@@ -82,6 +82,8 @@ def run(args: Namespace) -> int:
             count = exports.write_for_planner(table.rows, folder / "moe_perf.csv")
             print(f"{folder / 'moe_perf.csv'} has {count} of the folder's {len(table.rows)} rows")
     statuses = {row.status for row in rows}
+    if PENDING in statuses:
+        print("Run the same command again for the pending cases.")
     return int(statuses - {LIMIT} != {OK})
 
 

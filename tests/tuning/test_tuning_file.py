@@ -110,7 +110,7 @@ def test_a_damaged_file_is_a_clear_error(tmp_path, text, message):
 
 
 def test_a_missing_file_is_a_clear_error(tmp_path):
-    with pytest.raises(FileNotFoundError, match="tuning_file is .*absent.json"):
+    with pytest.raises(FileNotFoundError, match=r"tuning_file is .*absent\.json"):
         FusedMoeFactory(small_config(tuning_file=str(tmp_path / "absent.json")))
 
 
