@@ -53,7 +53,8 @@ def subjects(args: Namespace, **fixed: object) -> list[Subject]:
         check_libraries(config)
         options = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
         complete.append(replace(subject, options=options))
-    return complete
+    # The widest first, since MoRI's heap is sized by the first layer and cannot grow.
+    return sorted(complete, key=lambda subject: -subject.config.hidden_size)
 
 
 def is_first_process() -> bool:

@@ -77,7 +77,7 @@ def test_failures_are_recorded_and_the_run_goes_on(tmp_path, ranks):
 
 
 def test_known_limits_keep_their_rows_and_get_no_other_timing(tmp_path):
-    flags = ("--shape", "48,48,4,2", "--format", "mxfp4", "--timing", "graph", "eager", "--tokens", 2)
+    flags = ("--shape", "16,16,4,2", "--format", "mxfp4", "--timing", "graph", "eager", "--tokens", 2)
     assert run(*BALANCED, *flags, "--out", tmp_path).status == 0
     assert column(tmp_path, "status") == ["known limit", "ok", "known limit", "known limit"]
     assert [bool(us) for us in column(tmp_path, "total_us")] == [False, True, False, False]
