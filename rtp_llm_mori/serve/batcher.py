@@ -61,6 +61,8 @@ class Batcher:
             ) from error
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         room = min(self.factory.peers.exchange("the KV cache's size", _longest_request(self._processor.cache)))
+        if room < _PAGE:
+            raise ValueError("the KV cache is too small to hold a request; raise --kv_cache_tokens")
         self.context: int = min(room, positions or room)
 
     def add(self, order: Order) -> None:
@@ -98,6 +100,8 @@ class Batcher:
         return [self._event(outputs.get()) for _ in range(outputs.qsize())]
 
     def _start(self, config: ContinuousBatchingConfig) -> None:
+        if self._model.device.type == "cpu" or self._model.dtype == torch.float32:
+            self._model._supports_flash_attn = False  # or the manager would go looking for it on the Hub
         self._manager = self._model.init_continuous_batching(GenerationConfig(do_sample=False, eos_token_id=-1), config)
         self._manager.logit_processor = ContinuousBatchingLogitsProcessorList(LogitsProcessorList([self._logits]))
         self._manager.warmup()

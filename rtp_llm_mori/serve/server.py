@@ -1,6 +1,5 @@
 """One rank of the server. Rank 0 also runs the HTTP front."""
 
-import gc
 import ipaddress
 import logging
 import signal
@@ -27,7 +26,6 @@ def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
     batcher = Batcher(model, capacity)
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    gc.freeze()  # a full collection over the libraries' objects would stall every rank
     if listener is None:
         run_engine(batcher, None, terminated)
         return

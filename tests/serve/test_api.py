@@ -19,6 +19,7 @@ from tests.serve.clients import KEY, Client, openai, wait_until
 from tests.serve.engines import alone, load
 from tests.transformers_host.checkpoints import VOCABULARY, byte_tokenizer, stock_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 TOKENIZER = byte_tokenizer()
 MAX_REQUESTS, MAX_BODY = 3, 20000
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

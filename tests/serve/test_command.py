@@ -22,6 +22,7 @@ from tests.serve.clients import KEY, Client, openai, wait_until
 from tests.transformers_host.checkpoints import byte_tokenizer
 
 psutil = pytest.importorskip("psutil")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 TIMEOUT_S = 4
 
 
@@ -116,6 +117,8 @@ def test_a_lost_rank_fails_open_requests_and_ends_the_server(spelled, tmp_path, 
         with pytest.raises(openai.APIError, match="a rank died, or was silent"):
             list(stream)
         assert whole.getresponse().status == 500
+        if blow == signal.SIGSTOP:
+            server.ranks[1].kill()  # the launcher would, after its grace periods
         assert server.status() == 1
 
 

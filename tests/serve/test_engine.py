@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from rtp_llm_mori.serve.batcher import Capacity
 from rtp_llm_mori.serve.messages import Order
 from tests.ranks import own_gpu, run_ranks
 from tests.serve.engines import alone, load, mixed_orders, serve_orders
@@ -72,6 +73,16 @@ def test_a_request_may_fill_the_context(tmp_path, family):
     assert [type(token) for token in finish(batcher)["long"]] == [int] * 3
 
 
+def test_a_cached_prefix_changes_no_token(checkpoint):
+    batcher, stock = load(checkpoint, max_batch_tokens=256), stock_model(checkpoint)
+    for ending in (1, 2):
+        order = Order("", [*range(EOS), 9, ending], 4, temperature=1)
+        batcher.tally.take()
+        batcher.add(order)
+        assert finish(batcher) == {"": alone(stock, order)}
+    assert sum(batcher.tally.take()) < 10 * PAIRS_PER_TOKEN, "the prefix was computed again"
+
+
 def crowded(checkpoint):
     """Three requests of one page each, in a cache too small for all to start a second."""
     batcher = load(checkpoint, kv_cache_tokens=512, max_batch_tokens=1024)
@@ -116,9 +127,9 @@ def test_nan_logits_fail_the_request(tmp_path):
     assert desk.open_requests == [0]
 
 
-def _serve_on_gpu(folder, orders, graphs):
+def _serve_on_gpu(folder, orders, limits):
     device = own_gpu()
-    answers, desk = serve_orders(load(folder, device, enable_cuda_graph=graphs), orders)
+    answers, desk = serve_orders(load(folder, device, **limits), orders)
     if desk is None:
         return None
     stock = stock_model(folder).to(device)
@@ -126,16 +137,18 @@ def _serve_on_gpu(folder, orders, graphs):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "graphs"),
-    [pytest.param(2, False, marks=pytest.mark.gpu(2)), pytest.param(1, True, marks=pytest.mark.gpu)],
-    ids=["two ranks", "graphs"],
+    ("ranks", "dtype", "limits"),
+    [
+        pytest.param(2, torch.float32, {}, marks=pytest.mark.gpu(2), id="two ranks"),
+        pytest.param(1, torch.float32, vars(Capacity()), marks=pytest.mark.gpu, id="default cache"),
+        # Graphs need Triton's experts, which take no float32.
+        pytest.param(1, torch.float16, {"enable_cuda_graph": True}, marks=pytest.mark.gpu, id="graphs"),
+    ],
 )
-def test_gpus_give_the_tokens_of_stock_transformers(tmp_path, ranks, graphs):
-    """In float32 the experts are torch's, and graphs need Triton's, so those run in float16."""
-    folder = small_checkpoint(tmp_path, "qwen3_moe", dtype=torch.float16 if graphs else torch.float32)
-    orders = mixed_orders(16)
-    answers, expected, generated, pairs = run_ranks(ranks, _serve_on_gpu, folder, orders, graphs, deadline_s=240)[0]
+def test_gpus_give_the_tokens_of_stock_transformers(tmp_path, ranks, dtype, limits):
+    folder, orders = small_checkpoint(tmp_path, "qwen3_moe", dtype), mixed_orders(16)
+    answers, expected, generated, pairs = run_ranks(ranks, _serve_on_gpu, folder, orders, limits, deadline_s=240)[0]
     differing = [(ours, theirs) for ours, theirs in zip(answers, expected, strict=True) if ours != theirs]
-    assert len(differing) <= (4 if graphs else 0), differing  # float16 may flip a near tie
+    assert len(differing) <= (4 if dtype == torch.float16 else 0), differing  # float16 may flip a near tie
     assert min(generated) > 0
     assert pairs == routed_pairs(orders, answers)
