@@ -70,17 +70,12 @@ def _launch(kernel: Any, constants: tuple[int, ...], *specialised_on: object) ->
     return Launch(kernel, constants, num_warps=4)
 
 
-def _kind(tensor: Tensor) -> object:
-    """On AMD, a kernel compiled for a tensor under 2 GiB uses 32-bit offsets into it."""
-    return tensor.dtype, tensor.device, tensor.nbytes < 2**31
-
-
 def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous [R, H] to codes [R, H / 2] and scales [R, H / 32], each the smallest that clips nothing."""
     rows, width = x.shape
     codes, scales = (x.new_empty(rows, width // share, dtype=torch.uint8) for share in (2, MX_BLOCK))
     if rows:
-        launch = _launch(pack_blocks, (TILE,), _kind(x), _kind(codes))
+        launch = _launch(pack_blocks, (TILE,), x.dtype, x.device)
         launch((-(-rows * width // TILE), 1, 1), aligned(x), codes, scales, scales.numel())
     return codes, scales
 
@@ -92,6 +87,6 @@ def expand(codes: Tensor, scales: Tensor, count: Tensor | None, dtype: torch.dty
     if codes.dtype == torch.uint8:
         width, block = 2 * width, MX_BLOCK
     out = codes.new_empty(rows, width, dtype=dtype)
-    launch = _launch(expand_rows, (width, block, TILE), _kind(codes), _kind(out), count is None)
+    launch = _launch(expand_rows, (width, block, TILE), codes.dtype, dtype, count is None, codes.device)
     launch((rows, -(-width // TILE), 1), aligned(codes), scales, count, out)
     return out
