@@ -84,7 +84,8 @@ def _report(subject: Subject, entries: Sequence[Entry], buckets: Sequence[int], 
         for entry in sorted(entries, key=lambda entry: entry.tokens)
     ]
     headers = ("tokens", "router", "executor", "default us", "tuned us", "speed-up", "retuned")
-    print(f"\n{subject}\n{tabulate(rows, headers, floatfmt=('', '', '', '.1f', '.1f', '.2f'))}")
+    if rows:
+        print(f"\n{subject}\n{tabulate(rows, headers, floatfmt=('', '', '', '.1f', '.1f', '.2f'))}")
     if pair := fastest(entries, [entry.pair for entry in entries]):
         switch = " --use_mori_ep" * pair[0].startswith("mori")
         print(f"Fastest: {' + '.join(pair)}. Run with --tuning_file {path}{switch}", flush=True)

@@ -3,6 +3,7 @@
 Compilers cache on disk, so the tuner then only loads them. One that crashes takes a worker with it, not the tuner.
 """
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -18,9 +19,11 @@ from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.faults import Faults
 from rtp_llm_mori.measure.routing import routed_batch
+from rtp_llm_mori.peers import describe
 from rtp_llm_mori.reference import RandomLayer
 from rtp_llm_mori.rows import Rows
 
+_log = logging.getLogger(__name__)
 Job = tuple[str, dict[str, Any]]  # a knob and one setting of it
 
 _WAITING, _STARTED, _FINISHED = range(3)
@@ -56,6 +59,9 @@ def precompile(executor: Executor, jobs: Sequence[Job], workers: int, seconds: f
             for process in pool.processes:
                 process.join()
         waiting, before = [index for index in waiting if states[index] == _WAITING], waiting
+    if workers and executor.case.placement.rank == 0:
+        taken = time.monotonic() - deadline + seconds
+        _log.info(f"  compiled {list(states).count(_FINISHED)} of this rank's {len(jobs)} in {taken:.0f} s")
     return [job for job, state in zip(jobs, states, strict=True) if state == _STARTED]
 
 
@@ -71,8 +77,7 @@ def _work(
     torch.set_num_threads(1)
     config, device = case.config, case.hardware.device
     backend = torch.get_device_module(device)
-    # What fails here fails again in the tuner, which reports it.
-    with suppress(Exception):
+    try:
         backend.set_device(device)
         layer = RandomLayer(config, case.format, device, case.has_bias)
         executor = kind(case, layer.weights(case.placement.local), Faults(device, config.expert_num))
@@ -80,8 +85,10 @@ def _work(
         rows = Rows(x, weights, ids.fill_(case.placement.local.start))
         for index in shares[worker]:
             states[index] = _STARTED
-            with suppress(Exception):
+            with suppress(Exception):  # it fails again in the tuner, which reports it
                 executor.pin(config.moe_k, dict([jobs[index]]))
                 executor.run(rows, torch.empty_like(x), config.moe_k)
             backend.synchronize()
             states[index] = _FINISHED
+    except Exception as error:
+        _log.warning(f"  a compiling worker gave up: {describe(error)}")

@@ -12,7 +12,7 @@ from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.routing import USUAL_SKEW
 from rtp_llm_mori.measure.timer import Timer, Work
 from rtp_llm_mori.measure.workload import Workload, first_complaint
-from rtp_llm_mori.peers import Peers, describe
+from rtp_llm_mori.peers import PeerError, Peers, describe
 from rtp_llm_mori.reference import RandomLayer
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.strategy import Strategy, choose, usable_strategies
@@ -70,6 +70,8 @@ class Tuner:
                 factory.create(self.layer.weights(factory.local_experts))
                 self._tune(factory, buckets)
         except Exception as error:
+            if not isinstance(error, ValueError | OSError | PeerError):  # those name their cause
+                _log.exception(f"  {strategy} failed")
             return describe(error)
         return None
 
