@@ -75,3 +75,8 @@ def to_fnuz(codes: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return codes, scale
     bits = codes.view(torch.uint8)
     return bits.masked_fill(bits == 0x80, 0).view(torch.float8_e4m3fnuz), scale * 2
+
+
+def to_encoding(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Finite FP8 weights in either encoding. OCP has every FNUZ value but some under 2^-6, which move by 2^-10."""
+    return to_fnuz(codes, scale) if dtype == torch.float8_e4m3fnuz else (codes.to(dtype), scale)

@@ -12,6 +12,7 @@ from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.executors.triton import TritonExperts
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
@@ -30,6 +31,7 @@ ROUTERS: tuple[type[Router], ...] = (
 )
 EXECUTORS: tuple[type[Executor], ...] = (
     *AITER_EXECUTORS,
+    TritonExperts,
     TorchExperts,
 )
 

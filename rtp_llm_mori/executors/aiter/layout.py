@@ -6,7 +6,7 @@ from torch import Tensor
 from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.aiter.library import load
 from rtp_llm_mori.formats import FP8_DTYPES, Format
-from rtp_llm_mori.quant import to_fnuz
+from rtp_llm_mori.quant import to_encoding
 
 _E8M0_ONE = 127
 
@@ -14,9 +14,8 @@ _E8M0_ONE = 127
 def repack(case: Case, values: Tensor, scale: Tensor | None, inner: int, gated: bool) -> tuple[Tensor, Tensor | None]:
     """One matrix of each expert, with the intermediate size padded to `inner`, shuffled. Shares no memory."""
     aiter, size = load(), case.config.intermediate_size
-    if scale is not None and values.dtype in FP8_DTYPES and values.dtype != case.fp8_dtype:
-        is_ocp = values.dtype == torch.float8_e4m3fn
-        values, scale = to_fnuz(values, scale) if is_ocp else (values.to(case.fp8_dtype), scale)
+    if scale is not None and values.dtype in FP8_DTYPES:
+        values, scale = to_encoding(values, scale, case.fp8_dtype)
     if inner != size:
         values = _padded(values.view(torch.uint8), size, inner, gated, 0).view(values.dtype)
         if scale is not None and case.format is Format.MXFP4:

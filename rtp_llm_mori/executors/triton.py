@@ -1,0 +1,133 @@
+"""The Triton executor: the tuned path, for AMD and NVIDIA GPUs."""
+
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rtp_llm_mori.case import Case
+from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.faults import Faults
+from rtp_llm_mori.formats import FP8_BLOCK, Format, Quantization
+from rtp_llm_mori.kernels import tiles
+from rtp_llm_mori.kernels.layout import Sizes, pack
+from rtp_llm_mori.kernels.target import target_of
+from rtp_llm_mori.plan import bucket
+from rtp_llm_mori.quant import to_encoding
+from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.weights import ExpertWeights
+
+_QUANTIZATION = {Format.FP8_BLOCK: Quantization.FP8_BLOCK, Format.FP8_CHANNEL: Quantization.FP8_TOKEN}
+
+
+def _sizes(case: Case) -> Sizes:
+    decode = target_of(case.hardware.arch).decode
+    return Sizes.of(case.format, decode, case.config.hidden_size, case.config.intermediate_size)
+
+
+def _interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class TritonExperts(Executor):
+    name = "triton"
+
+    @classmethod
+    def declines(cls, case: Case) -> str | None:
+        arch = case.hardware.arch
+        if case.hardware.device.type != "cuda" and not _interpreted():
+            return "It needs a GPU."
+        if find_spec("triton") is None:
+            return "Triton is not installed; it comes with a GPU build of torch."
+        if arch.startswith("sm_") and int(arch[3:]) < 80:
+            return f"It needs sm_80 or later, not {arch}."
+        if case.dtype not in (torch.bfloat16, torch.float16):
+            return f"It takes bfloat16 or float16 activations, not {case.dtype}."
+        if case.format is Format.MXFP4 and case.dtype != torch.bfloat16:
+            return "Its MXFP4 kernels need bfloat16 activations, since the scales exceed float16's range."
+        if case.format in _QUANTIZATION and not target_of(arch).fp8:
+            return f"{arch} has no FP8 matrix instructions that it can use."
+        if case.max_rows * case.config.moe_k >= 2**29:
+            return "It numbers a round's slots in 29 bits; lower max_tokens_per_rank."
+        return None
+
+    @classmethod
+    def input_quantization(cls, case: Case) -> Quantization | None:
+        return _QUANTIZATION.get(case.format)
+
+    @classmethod
+    def scratch_bytes(cls, case: Case) -> int:
+        """Room for every slot, since any of them may be local: its routes, its inner row and its result."""
+        sizes = _sizes(case)
+        a_slot = 9 + 2 * sizes.inner + 2 * sizes.outputs
+        if case.format in _QUANTIZATION:
+            a_slot += (sizes.inputs + sizes.inner) // FP8_BLOCK * (FP8_BLOCK + 4)
+        return case.max_rows * case.config.moe_k * a_slot
+
+    def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
+        from rtp_llm_mori.kernels.pipeline import Pipeline  # it imports Triton
+
+        super().__init__(case, weights, faults)
+        target, sizes = target_of(case.hardware.arch), _sizes(case)
+        common = (target, case.hardware.processors, case.format, len(case.placement.local))
+        self.problems = {
+            "gate_up": tiles.Problem(*common, 2 * sizes.inner, sizes.inputs, sizes.panel, gated=True),
+            "down": tiles.Problem(*common, sizes.outputs, sizes.inner, sizes.panel, gated=False),
+        }
+        matrices = {}
+        for name, problem in self.problems.items():
+            values, scale, bias = (getattr(weights, name + part) for part in ("", "_scale", "_bias"))
+            if problem.fp8:
+                values, scale = to_encoding(values, scale, case.fp8_dtype)
+            matrices[name] = pack(values, scale, bias, case.format, target.decode, sizes, problem.gated)
+            for field, tensor in matrices[name]._asdict().items():
+                self.register_buffer(f"{name}_{field}", tensor, persistent=False)
+        self.pipeline = Pipeline(case, target, sizes, flags=faults.flags, **matrices)
+
+    def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
+        chosen = self.settings(expected_pairs)
+        self.pipeline(rows, out, expected_pairs, chosen["gate_up"], chosen["down"])
+
+    def default_settings(self, load: int) -> dict[str, Any]:
+        return {name: tiles.choose(problem, bucket(load)) for name, problem in self.problems.items()}
+
+    def candidate_settings(self, knob: str, load: int) -> Iterable[tiles.Tile]:
+        return tiles.candidates(self.problems[knob], bucket(load))
+
+    def check_setting(self, knob: str, setting: tiles.Tile) -> None:
+        if reason := tiles.refusal(self.problems[knob], setting):
+            raise ValueError(f"{knob} cannot use {setting}: {reason}")
+
+    def warmup(self) -> None:
+        """Run batches without work: of every size that has its own kernels, and with every tile."""
+        if _interpreted():
+            return
+        case, most_pairs = self.case, self.case.max_rows * self.case.config.moe_k
+        loads = [1]
+        while loads[-1] < most_pairs:
+            loads.append(bucket(loads[-1] + 1))
+        # On AMD, buffers of 2 GiB or more get kernels of their own, so each tile also meets the largest.
+        for load in {tuple(self.settings(load).values()): load for load in [*loads, *self.pins]}.values():
+            for count in {1, case.max_rows} if case.hardware.is_amd else {1}:
+                self._run_idle(count, load)
+        for count in {min(2**power, case.max_rows) for power in range(case.max_rows.bit_length() + 1)}:
+            self._run_idle(count, min(count * case.config.moe_k, most_pairs))
+
+    def _run_idle(self, count: int, load: int) -> None:
+        case, device = self.case, self.case.hardware.device
+        hidden, routed = case.config.hidden_size, (count, case.config.moe_k)
+        x = torch.empty(count, hidden, dtype=case.dtype, device=device)
+        inputs: list[tuple[Tensor, Tensor | None]] = [(x, None)]
+        if case.format in _QUANTIZATION:
+            blocks = -(-hidden // FP8_BLOCK) if case.format is Format.FP8_BLOCK else 1
+            inputs.append((x.new_empty(x.shape, dtype=case.fp8_dtype), x.new_empty(count, blocks, dtype=torch.float32)))
+        # Ids and weights go to different kernels, so two calls cover their four combinations.
+        dtypes = ((torch.int32, torch.float32), (torch.int64, case.dtype))
+        out, counts = torch.empty_like(x), (None, x.new_zeros(1, dtype=torch.int32))
+        for (values, scale), (id_dtype, weight_dtype), live in product(inputs, dtypes, counts):
+            ids, weights = x.new_full(routed, -1, dtype=id_dtype), x.new_zeros(routed, dtype=weight_dtype)
+            self.run(Rows(values, weights, ids, scale, live), out, load)

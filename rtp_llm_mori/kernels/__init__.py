@@ -1,0 +1,1 @@
+"""Triton kernels. Only `target`, `tiles` and `layout` import without Triton."""

@@ -1,0 +1,36 @@
+"""Launching a kernel with little host time."""
+
+from typing import Any
+
+import torch
+from triton.compiler import CompiledKernel
+
+_HIP = torch.version.hip is not None
+
+
+class Launch:
+    """A kernel with its constants and options fixed.
+
+    Triton looks at every argument of every call to find the compiled variant, which takes longer
+    than a small kernel runs. This remembers the variant that the first call got, so later calls must
+    agree with the first in dtypes, in None, and in the 16-byte alignment or divisibility by 16 of the
+    arguments that the kernel does not exempt.
+    """
+
+    def __init__(self, kernel: Any, constants: tuple[Any, ...], **options: Any) -> None:
+        self.kernel = kernel
+        self.constants = constants  # the kernel's last parameters
+        self.options = options
+        self._compiled: dict[tuple[bool, ...], CompiledKernel | None] = {}  # None in the interpreter
+
+    def __call__(self, grid: tuple[int, int, int], *args: Any) -> None:
+        key = _within_2_gib(args) if _HIP else ()
+        if (compiled := self._compiled.get(key)) is None:
+            self._compiled[key] = self.kernel[grid](*args, *self.constants, **self.options)
+        else:
+            compiled[grid](*args, *self.constants)
+
+
+def _within_2_gib(args: tuple[Any, ...]) -> tuple[bool, ...]:
+    """On AMD, Triton gives such tensors 32-bit buffer offsets, which would wrap on a larger one."""
+    return tuple(arg.untyped_storage().nbytes() < 2**31 for arg in args if isinstance(arg, torch.Tensor))

@@ -1,0 +1,175 @@
+"""Sorting (row, slot) pairs by local expert, without atomics, so that the order is always the same.
+
+With local experts 4 and 5, the ids [[5, 9], [4, 5]] give
+
+    counts     [1, 2, 0, ...]      pairs of each local expert, BINS of them
+    sources    [1, 0, 1]           the row of each sorted pair
+    positions  [1, FOREIGN, 0, 2]  where each slot of each live row went
+
+The three lie in one int32 tensor, the routes. Program (e, s) lists expert e's pairs in segment s of
+the ids. If there are several segments, a launch before it counts the pairs in each.
+"""
+
+# Triton evaluates annotations, so the tuples that its loops build cannot have any.
+# mypy: disable-error-code="assignment"
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rtp_llm_mori.faults import Fault
+from rtp_llm_mori.kernels import overlap
+from rtp_llm_mori.kernels.launch import Launch
+from rtp_llm_mori.kernels.target import Target
+from rtp_llm_mori.placement import Placement
+
+FOREIGN = tl.constexpr(-1)
+FAULTY = tl.constexpr(-2)
+BAD_ID = tl.constexpr(Fault.BAD_ID.value)
+OVERFLOW = tl.constexpr(Fault.OVERFLOW.value)
+
+# Threads, and ids for each. The first that holds all ids is used, or else several long segments.
+SEGMENTS = ((128, 1), (256, 2), (512, 4), (512, 16), (512, 32))
+LONG_SEGMENT = (256, 32)
+
+
+@triton.jit
+def sections(routes: tl.tensor, slots: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
+    """Counts, sources, positions, and each segment's counts."""
+    return routes, routes + BINS, routes + BINS + slots, routes + BINS + slots + slots
+
+
+@triton.jit
+def live_rows(count: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """How many rows are live, and whether the count claims more than there are."""
+    claimed = rows if count is None else tl.load(count)
+    return tl.minimum(claimed, rows), claimed > rows
+
+
+@triton.jit
+def _load_ids(ids: tl.tensor, slot: tl.tensor, slots: tl.tensor, live: tl.tensor) -> tl.tensor:
+    found = tl.load(ids + slot, slot < slots, -1)  # not masked by `live`, so that it need not wait for the count
+    return tl.where(slot < live, found, -1)
+
+
+@triton.jit(do_not_specialize=["ids", "count", "rows", "first", "experts"])
+def count_segments(
+    ids: tl.tensor, count: tl.tensor, routes: tl.tensor, rows: tl.tensor, first: tl.tensor, experts: tl.tensor,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    overlap.wait(OVERLAP)
+    overlap.release(OVERLAP)
+    segment, slots = tl.program_id(0), rows * TOP_K
+    base, live = segment * (THREADS * ITEMS), live_rows(count, rows)[0] * TOP_K
+    if base < live:
+        found = _load_ids(ids, base + tl.arange(0, THREADS * ITEMS), slots, live)
+        ours = (found >= first) & (found < first + experts)
+        pairs = tl.histogram(tl.where(ours, found - first, 0).to(tl.int32), BINS, mask=ours)
+        tl.store(sections(routes, slots, BINS)[3] + segment * BINS + tl.arange(0, BINS), pairs)
+
+
+@triton.jit
+def _from_table(
+    table: tl.tensor, expert: tl.tensor, segment: tl.tensor, size: tl.tensor, BINS: tl.constexpr
+) -> tl.tuple:
+    """The pairs that sort before this expert's in this segment, and this expert's in all segments."""
+    before, ours = tl.zeros((1024,), tl.int32), tl.zeros((1024,), tl.int32)
+    for base in range(0, size, 1024):
+        at = base + tl.arange(0, 1024)
+        pairs, other = tl.load(table + at, at < size, 0), at % BINS
+        before += tl.where((other < expert) | (other == expert) & (at // BINS < segment), pairs, 0)
+        ours += tl.where(other == expert, pairs, 0)
+    return tl.sum(before), tl.sum(ours)
+
+
+@triton.jit(do_not_specialize=["ids", "count", "flags", "rows", "first", "experts", "expert_num"])
+def sort_pairs(
+    ids: tl.tensor, count: tl.tensor, routes: tl.tensor, rows: tl.tensor, first: tl.tensor, experts: tl.tensor,
+    expert_num: tl.tensor, flags: tl.tensor,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, OVERLAP: tl.constexpr,
+    SEGMENTED: tl.constexpr,
+) -> None:  # fmt: skip
+    overlap.wait(OVERLAP)
+    overlap.release(OVERLAP)
+    expert, segment, slots = tl.program_id(0), tl.program_id(1), rows * TOP_K
+    counts, sources, positions, table = sections(routes, slots, BINS)
+    live, overflow = live_rows(count, rows)
+    live *= TOP_K
+    if SEGMENTED and (segment > 0) & (segment * (THREADS * ITEMS) >= live):
+        return
+    lane = segment * (THREADS * ITEMS) + tl.arange(0, THREADS)
+    found = ()
+    for item in tl.static_range(ITEMS):
+        found += (_load_ids(ids, lane + item * THREADS, slots, live),)
+    hits = tl.zeros((THREADS,), tl.int32)
+    if expert == experts:  # one program more than there are experts sees to the other slots
+        for item in tl.static_range(ITEMS):
+            slot, bad = lane + item * THREADS, found[item] >= expert_num
+            foreign = (found[item] < first) | (found[item] >= first + experts)
+            tl.store(positions + slot, tl.where(bad, FAULTY, FOREIGN), foreign & (slot < live))
+            hits |= bad.to(tl.int32)
+        tl.store(counts + tl.arange(0, BINS), 0, tl.arange(0, BINS) >= experts)
+        tl.store(flags + BAD_ID, 1, tl.max(hits) > 0)
+        tl.store(flags + OVERFLOW, 1, overflow)
+    else:
+        # Each thread keeps a bit for each of its items, so that only one running sum crosses threads.
+        mine, lower = hits, hits
+        for item in tl.static_range(ITEMS):
+            hit = (found[item] == first + expert).to(tl.int32)
+            hits |= hit << item
+            mine += hit
+            lower += ((found[item] >= first) & (found[item] < first + expert)).to(tl.int32)
+        if SEGMENTED:
+            start, total = _from_table(table, expert, segment, tl.cdiv(live, THREADS * ITEMS) * BINS, BINS)
+        else:
+            both = tl.sum(mine << 16 | lower)
+            start, total = both & 0xFFFF, both >> 16
+        tl.store(counts + expert, total, segment == 0)
+        position = start + tl.cumsum(mine) - mine
+        for turn in range(tl.max(mine) if ITEMS > 1 else 1):
+            lowest = hits & -hits
+            exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+            slot = lane + exponent * THREADS
+            tl.store(sources + position + turn, slot // TOP_K, hits != 0)
+            tl.store(positions + slot, position + turn, hits != 0)
+            hits ^= lowest
+
+
+def bins_for(experts: int) -> int:
+    return max(64, triton.next_power_of_2(experts))
+
+
+class Sorter:
+    def __init__(self, target: Target, placement: Placement, top_k: int, flags: Tensor) -> None:
+        self._target, self._top_k, self._flags = target, top_k, flags
+        self._first, self._experts, self._expert_num = placement.local.start, len(placement.local), placement.expert_num
+        self._bins = bins_for(self._experts)
+        self._launches: dict[tuple[Any, ...], tuple[Launch, Launch]] = {}
+
+    def __call__(self, ids: Tensor, count: Tensor | None) -> Tensor:
+        """The routes of [R, K] global ids."""
+        rows = ids.shape[0]
+        slots = rows * self._top_k
+        threads, items = next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)
+        segments = -(-slots // (threads * items))
+        key = (threads, items, segments > 1, ids.dtype, count is None)
+        if key not in self._launches:
+            self._launches[key] = self._prepare(threads, items, segments > 1)
+        count_all, sort_all = self._launches[key]
+        routes = ids.new_empty(self._bins * (1 + segments) + 2 * slots, dtype=torch.int32)
+        args = (ids, count, routes, rows, self._first, self._experts)
+        if segments > 1:
+            count_all((segments, 1, 1), *args)
+        sort_all((self._experts + 1, segments, 1), *args, self._expert_num, self._flags)
+        return routes
+
+    def _prepare(self, threads: int, items: int, segmented: bool) -> tuple[Launch, Launch]:
+        target, options = self._target, dict(self._target.options)
+        constants = (self._top_k, self._bins, threads, items, target.hopper)
+        return (
+            Launch(count_segments, constants, num_warps=1024 // target.lanes, **options),
+            Launch(sort_pairs, (*constants, segmented), num_warps=threads // target.lanes, **options),
+        )
