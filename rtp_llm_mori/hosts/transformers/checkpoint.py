@@ -13,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rtp_llm_mori.formats import FP8_BLOCK, FP8_DTYPES, MX_BLOCK
-from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
 
 # Calibrated scales of activations and of the KV cache. The former are computed for each token here,
 # and the latter stays unquantised, so both are at least as precise as the checkpoint expects.
@@ -27,11 +26,6 @@ class Matrix(NamedTuple):
 
     values: Tensor
     scale: Tensor | None = None
-
-    def dequantized(self) -> Tensor:
-        if self.scale is None:
-            return self.values
-        return (dequantize_mxfp4 if self.values.dtype == torch.uint8 else dequantize_fp8)(self.values, self.scale)
 
 
 @dataclass(frozen=True)

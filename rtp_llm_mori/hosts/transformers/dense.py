@@ -1,7 +1,6 @@
 """Loading everything but the routed experts, through the host's own loader."""
 
 import re
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,9 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
-from rtp_llm_mori.hosts.transformers.checkpoint import Matrix, Stored, some
+from rtp_llm_mori.formats import FP8_BLOCK
+from rtp_llm_mori.hosts.transformers.checkpoint import Stored, some
+from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
 
 
 @dataclass
@@ -21,17 +22,25 @@ class _Unread:
     stored: Stored
     dtype: torch.dtype
     device: torch.device
-    lock: threading.Lock  # the host reads on several threads, and expanding takes float32 scratch
 
     def __getitem__(self, index: Any) -> Tensor:
-        with self.lock:
-            if self.stored.scale is None:
-                return self.stored.read(None).to(self.device)[index]
-            matrix = Matrix(*(part.to(self.device) for part in self.stored.read_matrix() if part is not None))
-            values = matrix.dequantized().to(self.dtype)
-            if not values.isfinite().all():
-                raise ValueError(f"{self.stored.name} or its scale holds NaN or an infinity; the checkpoint is damaged")
+        values, scale = self.stored.read_matrix()
+        if scale is None:
             return values[index]
+        expanded = _expand(values.to(self.device), scale.to(self.device), self.dtype)
+        if not all(extreme.isfinite() for extreme in expanded.aminmax()):
+            raise ValueError(f"{self.stored.name} or its scale holds NaN or an infinity; the checkpoint is damaged")
+        return expanded[index]
+
+
+def _expand(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """A strip of rows at a time, so that the float32 scratch stays small."""
+    dequantize, per_byte = (dequantize_mxfp4, 2) if codes.dtype == torch.uint8 else (dequantize_fp8, 1)
+    expanded = codes.new_empty(len(codes), codes.shape[1] * per_byte, dtype=dtype)
+    scales = scale.split(FP8_BLOCK if len(scale) == len(codes) else 1)
+    for strip, its_codes, its_scale in zip(expanded.split(FP8_BLOCK), codes.split(FP8_BLOCK), scales, strict=True):
+        strip.copy_(dequantize(its_codes, its_scale))
+    return expanded
 
 
 def load_dense(model: Any, experts: Iterable[nn.Module], tensors: dict[str, Stored], device: torch.device) -> None:
@@ -41,9 +50,9 @@ def load_dense(model: Any, experts: Iterable[nn.Module], tensors: dict[str, Stor
         for name, parameter in list(module.named_parameters()):
             delattr(module, name)
             setattr(module, name, parameter.detach())
-    dtype, lock = model.config.dtype, threading.Lock()
+    dtype = model.config.dtype
     unread = {
-        name: _Unread(stored, dtype, device, lock)
+        name: _Unread(stored, dtype, device)
         for name, stored in tensors.items()
         if not _predicts_further_tokens(name, model.config.get_text_config())
     }

@@ -12,6 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from rtp_llm_mori.formats import FP8_BLOCK, FP8_DTYPES
 from rtp_llm_mori.hosts.transformers.checkpoint import Matrix, Stored, some
+from rtp_llm_mori.quant import quantize_mxfp4
 from rtp_llm_mori.weights import ExpertWeights
 
 _PARTS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "gate_up_proj": "gate_up"}
@@ -44,11 +45,17 @@ class StoredExperts:
         if unused:
             raise ValueError(f"the model has no use for {some([stored.name for stored in unused.values()])}")
 
-    def read(self, experts: Sequence[int], dtype: torch.dtype, device: torch.device) -> ExpertWeights:
+    def read(
+        self, experts: Sequence[int], dtype: torch.dtype, device: torch.device, to_mxfp4: bool = False
+    ) -> ExpertWeights:
         """One expert at a time, straight into its place."""
         stacks: dict[str, Tensor] = {}
         for row, expert in enumerate(experts or [0]):  # a rank with no experts still needs the format
-            for name, part in self._read_expert(expert).items():
+            parts = self._read_expert(expert)
+            for name in ("gate_up", "down"):
+                if to_mxfp4 and f"{name}_scale" not in parts:
+                    parts[name], parts[f"{name}_scale"] = quantize_mxfp4(parts[name].to(device).contiguous())
+            for name, part in parts.items():
                 if name not in stacks:
                     is_plain = part.itemsize > 1 and not name.endswith("scale")
                     kind = dtype if is_plain else part.dtype

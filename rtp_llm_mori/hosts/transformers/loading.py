@@ -142,11 +142,11 @@ def _load_weights(
         layers = claim_experts(model, modules, tensors)
         load_dense(model, modules.values(), tensors, device)
     quiet = peers.rank > 0 or not logging.is_progress_bar_enabled()
-    for layer in tqdm(layers, "Loading experts", unit="layer", disable=quiet):
+    for layer in (bar := tqdm(layers, "Loading experts", unit="layer", disable=quiet)):
         with patiently(peers, f"reading {layer.path}"):
-            weights = layer.read(factory.local_experts, model.config.dtype, device)
-            if to_mxfp4 and weights.gate_up_scale is None:
-                weights = weights.to_mxfp4()
+            weights = layer.read(factory.local_experts, model.config.dtype, device, to_mxfp4)
+        if not factory.layers:
+            bar.clear()  # the factory is about to log its strategy
         try:
             model.set_submodule(layer.path, ShardedExperts(factory.create(weights)).eval())
         except ValueError as error:

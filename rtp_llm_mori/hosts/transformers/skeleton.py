@@ -37,6 +37,9 @@ def build_skeleton(source: Source, dtype: torch.dtype | str) -> tuple[Any, Schem
             model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:
         reason = " ".join(describe(error).split()).partition(" Model type should be")[0]
+        if isinstance(error, KeyError):  # as from its table of activations
+            unknown = (f"{key} is {value!r}" for it in sections for key, value in it.items() if error.args == (value,))
+            reason = next((f"{setting}, which it does not know" for setting in unknown), reason)
         raise ValueError(f"Transformers cannot build a model from {source.folder / CONFIG}: {reason}") from error
     model.config.name_or_path = model.name_or_path = source.name
     if source.has(GENERATION_CONFIG):

@@ -68,7 +68,7 @@ class Source:
         try:
             yield
         except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise FileNotFoundError(f"{self.name} is not a folder, and the Hub did not supply it: {reason}") from error
 
 
