@@ -71,6 +71,12 @@ def test_another_engines_trace_with_graph_replays(report, saved):
     assert "rtp-llm-mori tune --model MODEL --ep_size 8 --use_mori_ep --out" in text
 
 
+def test_a_real_trace_of_one_eager_step_and_two_replays(report):
+    """From an H200. The experts span 80.7, 80.6 and 80.1 us, in kernels that overlap; the dense ones take 19.7."""
+    text = report(Path(__file__).with_name("h200.json.gz").read_bytes())
+    assert percents(text) == [0, 92.5, 7.5] and "0.261 ms of GPU time in 18 kernels and copies, 12 from graphs" in text
+
+
 def test_a_bare_list_of_events_is_a_trace_too(report):
     assert percents(report(json.dumps(ON_MORI).encode())) == [25, 50, 25]
 
