@@ -17,6 +17,7 @@ from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.formats import Format
 from rtp_llm_mori.reference import RandomLayer
 from rtp_llm_mori.strategy import choose
+from rtp_llm_mori.versions import libraries
 
 CAPACITIES = (256, 64, 32, 1)
 EXPERTS_PER_RANK, MOST_SLOTS = 8, 4  # few slots, so that losing one shows above FP4's rounding
@@ -41,7 +42,7 @@ def run_check(
     else:
         cases = _random_cases(options, formats, device)
     devices, verdicts = from_all_ranks(survey.Device.of(cases[0])), list(map(survey.Verdicts.of, cases))
-    report = Report(devices, survey.libraries(), survey.environment(), cases[0].config.to_dict(), verdicts)
+    report = Report(devices, libraries(), survey.environment(), cases[0].config.to_dict(), verdicts)
     narrator.survey(report)
     for case in cases:
         _try_pairs(case, capacities, report, narrator)

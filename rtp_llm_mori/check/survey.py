@@ -1,28 +1,15 @@
 """What the machine has, and what each router and executor says of a layer."""
 
 import os
-import platform
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import PackageNotFoundError, version
 from itertools import product
 from typing import Any
 
-import torch
-
 from rtp_llm_mori.case import Case
 from rtp_llm_mori.strategy import choose, executor_verdicts, router_verdicts
-
-# ROCm's builds go by several names.
-_DISTRIBUTIONS = {
-    "rtp-llm-mori": ("rtp-llm-mori",),
-    "triton": ("triton", "triton-rocm", "pytorch-triton-rocm"),
-    "mori": ("amd-mori", "mori"),
-    "aiter": ("amd-aiter", "aiter"),
-    "transformers": ("transformers",),
-}
 
 
 @dataclass(frozen=True)
@@ -52,14 +39,6 @@ class Verdicts:
             return cls(case.format.value, str(choose(case)), parts)
         except ValueError as error:
             return cls(case.format.value, str(error), parts)
-
-
-def libraries() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    found |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": torch.version.cuda}
-    for library, names in _DISTRIBUTIONS.items():
-        found[library] = next(filter(None, map(_installed, names)), None)
-    return found
 
 
 def environment() -> dict[str, str]:
@@ -94,9 +73,3 @@ def _can_run(case: Case) -> bool:
     with suppress(ValueError):
         return bool(choose(case))
     return False
-
-
-def _installed(distribution: str) -> str | None:
-    with suppress(PackageNotFoundError):
-        return version(distribution)
-    return None

@@ -10,7 +10,7 @@ from rtp_llm_mori import MoeConfig, factory
 from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.aiter import experts
 from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Format
+from rtp_llm_mori.formats import Format, Quantization
 from rtp_llm_mori.placement import Placement
 from rtp_llm_mori.quant import to_fnuz
 from rtp_llm_mori.rows import Rows
@@ -136,7 +136,9 @@ def quantised_rows(start):
             sent = wire.encode(Rows(x, weights, ids))
             out = bench.run(sent.x, weights, ids, 20, sent.scale)
             assert wire.executor_takes_it and bench.is_right(out, x, weights, ids)
-            assert row_error(out, bench.run(x, weights, ids).float()) < bench.limit / 4
+            # On a GPU the wire multiplies by a reciprocal where the double divides, which tips a few FP8 ties.
+            share = 2 if x.is_cuda and wire.quantization is not Quantization.MXFP4 else 4
+            assert row_error(out, bench.run(x, weights, ids).float()) < bench.limit / share
         assert (wire is None) == (bench.case.format is Format.BF16)
 
 
