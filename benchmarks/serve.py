@@ -21,7 +21,7 @@ import openai
 import psutil
 
 TOPICS = ("rivers", "glass", "bread", "chess", "volcanoes", "bees", "clocks", "bridges")
-BATCH_TOKENS, CACHE_PAGES = 512, 65
+BATCH_TOKENS, CACHE_TOKENS = 512, 16384
 
 
 class Server:
@@ -83,14 +83,16 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--page", type=int, default=16, help="for transformers serve; ours is 16, or 256 on a GPU")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
 
     scripts = Path(sys.executable).parent
-    ours = f"--max_batch_tokens={BATCH_TOKENS} --kv_cache_tokens={(CACHE_PAGES - 1) * 256}"
-    theirs = f"--continuous-batching --cb-max-batch-tokens={BATCH_TOKENS} --cb-num-blocks={CACHE_PAGES}"
+    ours = f"--max_batch_tokens={BATCH_TOKENS} --kv_cache_tokens={CACHE_TOKENS}"
+    theirs = f"--continuous-batching --cb-max-batch-tokens={BATCH_TOKENS} --cb-block-size={args.page}"
+    theirs += f" --cb-num-blocks={CACHE_TOKENS // args.page + 1}"
     commands = {
         "rtp-llm-mori serve": [str(scripts / "rtp-llm-mori"), "serve", "--model", args.model, *ours.split()],
         "transformers serve": [str(scripts / "transformers"), "serve", args.model, *theirs.split()],

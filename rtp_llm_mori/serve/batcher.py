@@ -15,8 +15,9 @@ from rtp_llm_mori.serve.messages import Event, Order
 from rtp_llm_mori.serve.sampling import NO_TOKEN, choose_tokens
 from rtp_llm_mori.serve.tally import Tally
 
-_PAGE = 256  # tokens; Transformers' default
-_SPARE = _PAGE  # its scheduler allocates a page ahead
+# Tokens in a page of the cache. Requests share a prefix by whole pages, but flash attention needs 256.
+_PAGE = {"cpu": 16, "cuda": 256}
+_PAGE_FIELD = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"  # as in 5.17
 _CPU_CACHE_TOKENS = 16384  # Transformers would give most of the machine's memory to every rank
 _GPU_MEMORY_SHARE = 0.8
 
@@ -60,8 +61,8 @@ class Batcher:
                 "try a newer Transformers, or `rtp-llm-mori generate`"
             ) from error
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        room = min(self.factory.peers.exchange("the KV cache's size", _longest_request(self._processor.cache)))
-        if room < _PAGE:
+        mine = _longest_request(self._processor.cache, _PAGE[model.device.type])
+        if (room := min(self.factory.peers.exchange("the KV cache's size", mine))) < 2:
             raise ValueError("the KV cache is too small to hold a request; raise --kv_cache_tokens")
         self.context: int = min(room, positions or room)
 
@@ -152,8 +153,10 @@ def _batching_config(model: Any, capacity: Capacity) -> Any:
         raise ValueError("--enable_cuda_graph needs one rank, a GPU and an executor other than torch; drop the flag")
     batch_tokens = capacity.max_batch_tokens or (512 if on_cpu else 2048)
     cache_tokens = capacity.kv_cache_tokens or (_CPU_CACHE_TOKENS if on_cpu else None)
+    page = _PAGE[model.device.type]
+    pages: dict[str, Any] = {_PAGE_FIELD: page, "num_blocks": cache_tokens and -(-cache_tokens // page) + 1}
     return ContinuousBatchingConfig(
-        num_blocks=cache_tokens and -(-(cache_tokens + _SPARE) // _PAGE),
+        **pages,
         max_memory_percent=_GPU_MEMORY_SHARE,
         max_batch_tokens=batch_tokens,
         max_requests_per_batch=min(capacity.max_batch_size, batch_tokens),
@@ -163,7 +166,8 @@ def _batching_config(model: Any, capacity: Capacity) -> Any:
     )
 
 
-def _longest_request(cache: Any) -> int:
+def _longest_request(cache: Any, page: int) -> int:
+    """Less one page, which the scheduler may allocate ahead."""
     if hasattr(cache, "max_single_request_tokens"):
-        return cache.max_single_request_tokens - _SPARE
-    return cache.num_blocks // cache.num_groups * _PAGE - _SPARE  # Transformers 5.17
+        return cache.max_single_request_tokens - page
+    return cache.num_blocks // cache.num_groups * page - page  # Transformers 5.17

@@ -24,6 +24,7 @@ def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
     factory, tokenizer = model.moe_factory, load_tokenizer(model)
     capacity = Capacity(args.max_batch_size, args.max_batch_tokens, args.kv_cache_tokens, args.enable_cuda_graph)
     batcher = Batcher(model, capacity)
+    logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # 5.17 warns whenever a client gives up
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     if listener is None:

@@ -84,9 +84,9 @@ def test_a_cached_prefix_changes_no_token(checkpoint):
 
 
 def crowded(checkpoint):
-    """Three requests of one page each, in a cache too small for all to start a second."""
-    batcher = load(checkpoint, kv_cache_tokens=512, max_batch_tokens=1024)
-    orders = [Order(str(n), [n] * 250, 12, temperature=1, seed=n, ignore_eos=True) for n in range(3)]
+    """Three prompts that fill the cache, so that their answers cannot all grow."""
+    batcher = load(checkpoint, kv_cache_tokens=80, max_batch_tokens=128)
+    orders = [Order(str(n), [n] * 26, 12, temperature=1, seed=n, ignore_eos=True) for n in range(3)]
     for order in orders:
         batcher.add(order)
     return batcher, orders
