@@ -7,7 +7,7 @@ Each word holds the eight values that one thread gives the matrix instruction fo
 import triton
 import triton.language as tl
 
-from rtp_llm_mori.kernels.numerics import INTERPRETED, narrow
+from rtp_llm_mori.kernels.numerics import INTERPRETED, truncate
 
 
 @triton.jit
@@ -17,7 +17,7 @@ def _scaled_pair(bits: tl.tensor, scale: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         factor = (scale.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
         low, high = (bits << 16).to(tl.float32, bitcast=True), (bits >> 16 << 16).to(tl.float32, bitcast=True)
-        low, high = narrow(low * factor, tl.bfloat16), narrow(high * factor, tl.bfloat16)
+        low, high = truncate(low * factor), truncate(high * factor)
     else:
         low, high = tl.inline_asm_elementwise(
             """{ .reg .b32 scale, zero, pair; mov.b32 scale, {$3, $3}; mov.b32 zero, 0x80008000;
@@ -75,7 +75,6 @@ def through_fp8(words: tl.tensor, scales: tl.tensor, FP8: tl.constexpr) -> tl.te
     scale = ((scales.to(tl.uint32) + (FP8.exponent_bias - 1)) << 23).to(tl.float32, bitcast=True)
     for _ in tl.static_range(3):  # a broadcast would put the registers in an order that the conversion cannot use
         scale = tl.join(scale, scale)
-    values = codes.to(FP8, bitcast=True).to(tl.float32) * scale  # exact, so it is truncated and not rounded
-    values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    values = truncate(codes.to(FP8, bitcast=True).to(tl.float32) * scale)
     # (panel, sixteen rows, lane, row, group, code)
     return values.reshape(PANELS, ROWS // 16, 4, 16, 4, 8).permute(1, 3, 0, 4, 2, 5).reshape(ROWS, PANELS * 128)

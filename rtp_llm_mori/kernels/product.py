@@ -8,19 +8,23 @@ from rtp_llm_mori.kernels.numerics import dot
 
 
 @triton.jit
-def _stacked(start: tl.tensor, stride: tl.tensor, PANELS: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
-    """[PANELS, len(offsets)] elements."""
-    return tl.load(start + (tl.arange(0, PANELS)[:, None] * stride + offsets[None, :]))
+def _load(
+    start: tl.tensor, panel: tl.tensor, offsets: tl.tensor, stride: tl.tensor, left: tl.tensor, EVEN: tl.constexpr
+) -> tl.tensor:
+    """Elements of several panels. A last step may reach past the `left` that remain."""
+    pointers = start + (panel * stride + offsets)
+    return tl.load(pointers) if EVEN else tl.load(pointers, panel < left, 0)
 
 
 @triton.jit
 def _side_by_side(
-    w: tl.tensor, row: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, PANELS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
+    w: tl.tensor, row: tl.tensor, n: tl.tensor, left: tl.tensor,
+    ROWS: tl.constexpr, PANELS: tl.constexpr, WIDTH: tl.constexpr, EVEN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[ROWS, PANELS * WIDTH] elements."""
-    column = tl.arange(0, PANELS * WIDTH)
-    offsets = tl.arange(0, ROWS)[:, None] * WIDTH + (column // WIDTH * (n * WIDTH) + column % WIDTH)[None, :]
-    return tl.load(w + row * WIDTH + offsets)
+    column = tl.arange(0, PANELS * WIDTH)[None, :]
+    offsets = tl.arange(0, ROWS)[:, None] * WIDTH + column % WIDTH
+    return _load(w + row * WIDTH, column // WIDTH, offsets, n * WIDTH, left, EVEN)
 
 
 @triton.jit
@@ -31,26 +35,25 @@ def load_weights(
     """[outputs, depth] weights, and the scales that are not yet in them."""
     ROWS: tl.constexpr = TILE.outputs
     PANELS: tl.constexpr = TILE.depth // JOB.panel
-    row = (expert * panels + step * PANELS) * n + output
-    at, scales = row.to(tl.int64), 1.0
+    EVEN: tl.constexpr = JOB.even or PANELS == 1
+    row, left = (expert * panels + step * PANELS) * n + output, panels - step * PANELS
+    at, panel, scales = row.to(tl.int64), tl.arange(0, PANELS)[:, None], 1.0
     if JOB.decode == "native":
-        weights, scales = _side_by_side(w, at, n, ROWS, PANELS, 32), _side_by_side(w_scale, at, n, ROWS, PANELS, 2)
+        weights = _side_by_side(w, at, n, left, ROWS, PANELS, 32, EVEN)
+        scales = _side_by_side(w_scale, at, n, left, ROWS, PANELS, 2, EVEN)
     elif JOB.decode == "bf16":
-        words = _stacked(w + at * 8, n * 8, PANELS, tl.arange(0, ROWS * 8))
+        words = _load(w + at * 8, panel, tl.arange(0, ROWS * 8)[None, :], n * 8, left, EVEN)
         start = (w_scale + at * 2).to(tl.pointer_type(tl.int32))
-        exponents = _stacked(start, n // 2, PANELS, tl.arange(0, ROWS // 2))
-        if JOB.wgmma and TILE.drain == 1:
-            exponents = tl.inline_asm_elementwise(
-                "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;", "=r,r", [exponents], tl.int32, True, 1
-            )
+        exponents = _load(start, panel, tl.arange(0, ROWS // 2)[None, :], n // 2, left, EVEN)
         weights = mxfp4.through_bf16(words, exponents, JOB.wgmma)
     elif JOB.decode == "fp8":
-        words = _stacked(w + at * 16, n * 16, PANELS, tl.arange(0, ROWS * 16))
+        words = _load(w + at * 16, panel, tl.arange(0, ROWS * 16)[None, :], n * 16, left, EVEN)
         byte = tl.arange(0, ROWS * 16)  # each lane loads its row's scales itself, so they never pass through LDS
-        exponents = _stacked(w_scale + at * 4, n * 4, PANELS, tl.max_contiguous(byte // 256 * 64 + byte % 64, 4))
+        offsets = tl.max_contiguous(byte // 256 * 64 + byte % 64, 4)
+        exponents = _load(w_scale + at * 4, panel, offsets[None, :], n * 4, left, EVEN)
         weights = mxfp4.through_fp8(words, exponents, tl.float8e4b8 if JOB.fnuz else tl.float8e4nv)
     else:
-        weights = w.load([row, 0]) if TILE.descriptors else _side_by_side(w, at, n, ROWS, PANELS, JOB.panel)
+        weights = w.load([row, 0]) if TILE.descriptors else _side_by_side(w, at, n, left, ROWS, PANELS, JOB.panel, EVEN)
         if w_scale is not None:
             pair = w_scale + ((expert * tl.cdiv(n, 256) + output // 256) * panels + step) * 2
             if JOB.activation is None:
@@ -81,8 +84,8 @@ def multiply(
             acc = tl.fma(terms[0], terms[1], terms[2])
     else:
         acc = dot(a, b, acc)
-        if JOB.decode is not None and JOB.wgmma and TILE.drain == 0:
-            # Triton 3.6 lets the next step decode into registers that wgmma may still be reading
-            # (triton-lang/triton#9433), which now and then gives wrong sums.
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+    if JOB.decode is not None and JOB.wgmma:
+        # Using the sums makes the step wait for them. Otherwise the next one decodes into registers
+        # that wgmma may still be reading, which now and then gives wrong sums (triton-lang/triton#9433).
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=True, pack=1)
     return acc

@@ -33,7 +33,7 @@ OVERFLOW = tl.constexpr(Fault.OVERFLOW.value)
 
 # Threads, and ids for each. The first that holds all ids is used, or else several long segments.
 SEGMENTS = ((128, 1), (256, 2), (512, 4), (512, 16), (512, 32))
-LONG_SEGMENT = (256, 32)
+LONG_SEGMENT = (128, 32)
 
 
 @triton.jit

@@ -1,0 +1,250 @@
+"""Drivers that launch each peer's own kernels in the order its engine does.
+
+Each driver takes Experts, prepares the weights once, and returns f(x, ids, weights) -> output.
+The activation and FP8 quantization between vLLM's two GEMMs live in a library too large to
+stage, so the two small Triton kernels here take their place.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+import vllm_moe
+from triton_kernels import matmul_ogs as ogs
+from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
+from triton_kernels.tensor_details import layout
+from vllm_scalar_type import scalar_types
+from workload import Experts, Matrix, Model
+
+torch.ops.load_library(Path(__file__).with_name("moe_ops.so"))
+vllm_moe._patch_legacy_routing_for_nonpow2_topk()
+
+Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@triton.jit
+def _silu_mul(src, dst, ids, local_experts, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(ids + row) < local_experts:
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        gate = tl.load(src + row * 2 * width + columns, columns < width).to(tl.float32)
+        up = tl.load(src + (row * 2 + 1) * width + columns, columns < width).to(tl.float32)
+        tl.store(dst + row * width + columns, gate * tl.sigmoid(gate) * up, columns < width)
+
+
+@triton.jit
+def _quantize_groups(src, dst, scales, count):
+    groups = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
+    offsets = groups[:, None] * 128 + tl.arange(0, 128)
+    x = tl.load(src + offsets, groups[:, None] < count).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-10) / 448
+    tl.store(dst + offsets, x / scale[:, None], groups[:, None] < count)
+    tl.store(scales + groups, scale, groups < count)
+
+
+def silu_mul(gate_up: torch.Tensor, ids: torch.Tensor, model: Model) -> torch.Tensor:
+    out = gate_up.new_empty(ids.numel(), model.intermediate)
+    grid = (ids.numel(), triton.cdiv(model.intermediate, 1024))
+    _silu_mul[grid](gate_up, out, ids, model.local_experts, model.intermediate, 1024)
+    return out
+
+
+def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = torch.empty(len(x), x.shape[1] // 128)
+    _quantize_groups[(triton.cdiv(scales.numel(), 32),)](x, values, scales, scales.numel())
+    return values, scales
+
+
+def expert_map(model: Model) -> torch.Tensor:
+    ids = torch.arange(model.experts, dtype=torch.int32)
+    return ids.where(ids < model.local_experts, -1)
+
+
+def vllm_triton(experts: Experts, tiles: dict[str, int] | None = None) -> Forward:
+    """vLLM's fused_moe; `tiles` stands for a tuned config file, else its defaults apply."""
+    model, fp8, mapping = experts.model, experts.format == "fp8", expert_map(experts.model)
+    block = [128, 128] if fp8 else None
+
+    def forward(x, ids, weights):
+        config = tiles or vllm_moe.get_default_config(
+            len(x),
+            model.local_experts,
+            model.intermediate,
+            model.hidden,
+            model.top_k,
+            "fp8_w8a8" if fp8 else None,
+            block,
+        )
+        plan = vllm_moe.moe_align_block_size(
+            ids, config["BLOCK_SIZE_M"], model.experts, mapping, ignore_invalid_experts=True
+        )
+
+        def gemm(a, matrix, last):
+            out = x.new_empty(len(x), model.top_k, matrix.values.shape[1])
+            a, a_scale = quantize(a) if fp8 else (a, None)
+            vllm_moe.invoke_fused_moe_triton_kernel(
+                a,
+                matrix.values,
+                out,
+                a_scale,
+                matrix.scale,
+                weights,
+                *plan,
+                last,
+                1 if last else model.top_k,
+                config,
+                tl.bfloat16,
+                fp8,
+                False,
+                False,
+                False,
+                False,
+                block,
+            )
+            return out
+
+        pairs = gemm(silu_mul(gemm(x, experts.gate_up, False), ids, model), experts.down, True)
+        out = torch.empty_like(x)
+        torch.ops._moe_C.moe_sum(pairs, out, ids, mapping)
+        return out
+
+    return forward
+
+
+def marlin_layout(matrix: Matrix) -> Matrix:
+    order = vllm_moe.get_weight_perm(4).cuda()
+    packed, scales = [], []
+    for values, scale in zip(*matrix, strict=True):
+        codes = torch.stack([values & 15, values >> 4], -1).flatten(1).T
+        k, n = codes.shape
+        codes = vllm_moe.marlin_permute_weights(codes, k, n, order)
+        packed.append((codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32))
+        scale = vllm_moe.marlin_permute_scales(scale.view(torch.float8_e8m0fnu).bfloat16().T, k, n, 32)
+        scales.append(vllm_moe.mxfp4_marlin_process_scales(scale).view(torch.uint8))
+    return Matrix(torch.stack(packed), torch.stack(scales).view(torch.float8_e8m0fnu))
+
+
+def vllm_marlin(experts: Experts) -> Forward:
+    model, mapping = experts.model, expert_map(experts.model)
+    gate_up, down = marlin_layout(experts.gate_up), marlin_layout(experts.down)
+    locks = torch.zeros(torch.cuda.get_device_properties().multi_processor_count * 4, dtype=torch.int32)
+
+    def forward(x, ids, weights):
+        # Sized by the true rows per expert, which suits it better than vLLM's own estimate.
+        hit = 1 - (1 - 1 / model.ep_size) ** model.top_k
+        load = math.ceil(len(x) / hit * model.top_k / model.experts)
+        block = next((size for size in (8, 16, 32, 48) if load / size < 0.9), 64)
+        plan = vllm_moe.moe_align_block_size(ids, block, model.experts, mapping, ignore_invalid_experts=True)
+
+        def gemm(a, matrix, width, last):
+            return torch.ops._moe_C.moe_wna16_marlin_gemm(
+                a,
+                x.new_empty(ids.numel(), width),
+                matrix.values,
+                None,
+                matrix.scale,
+                None,
+                None,
+                None,
+                locks,
+                *plan,
+                weights,
+                block,
+                1 if last else model.top_k,
+                last,
+                scalar_types.float4_e2m1f.id,
+                len(a),
+                width,
+                a.shape[1],
+                False,
+                True,
+                False,
+                -1,
+                -1,
+                -1,
+            )
+
+        hidden = silu_mul(gemm(x, gate_up, 2 * model.intermediate, False), ids, model)
+        pairs = gemm(hidden, down, model.hidden, True).view(len(x), model.top_k, -1)
+        out = torch.empty_like(x)
+        torch.ops._moe_C.moe_sum(pairs, out, ids, mapping)
+        return out
+
+    return forward
+
+
+@triton.jit
+def _interleaved_swiglu(tile):
+    gate, up = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+    return gate * tl.sigmoid(gate) * up
+
+
+def triton_kernels_layout(matrix: Matrix) -> tuple[object, ogs.PrecisionConfig]:
+    if matrix.scale is None:
+        return matrix.values.mT, ogs.PrecisionConfig()
+    value_layout, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
+    scale_layout, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+    values = convert_layout(wrap_torch_tensor(matrix.values.mT, dtype=FP4), value_layout, **value_options)
+    scale = convert_layout(wrap_torch_tensor(matrix.scale.mT), scale_layout, **scale_options)
+    return values, ogs.PrecisionConfig(weight_scale=scale)
+
+
+def openai_triton_kernels(experts: Experts) -> Forward:
+    """The gpt-oss kernels (matmul_ogs), as vLLM bundles and routes them."""
+    model, mapping = experts.model, expert_map(experts.model)
+    interleaved = Matrix(
+        *(None if part is None else torch.stack(part.chunk(2, 1), 2).flatten(1, 2) for part in experts.gate_up)
+    )
+    gate_up, gate_up_precision = triton_kernels_layout(interleaved)
+    down, down_precision = triton_kernels_layout(experts.down)
+    swiglu = ogs.FusedActivation(ogs.FnSpecs("silu_mul", _interleaved_swiglu, ()), (), 2)
+    ogs.update_opt_flags_constraints({"split_k": 1})
+
+    def forward(x, ids, weights):
+        routing, gather, scatter = vllm_moe.make_routing_data(mapping[ids], weights, model.local_experts)
+        hidden = ogs.matmul_ogs(
+            x, gate_up, None, routing, gather_indx=gather, precision_config=gate_up_precision, fused_activation=swiglu
+        )
+        return ogs.matmul_ogs(
+            hidden, down, None, routing, scatter_indx=scatter, precision_config=down_precision, gammas=routing.gate_scal
+        )
+
+    return forward
+
+
+def tiles(m: int, n: int, k: int, warps: int, stages: int, group: int = 1) -> dict[str, int]:
+    return {
+        "BLOCK_SIZE_M": m,
+        "BLOCK_SIZE_N": n,
+        "BLOCK_SIZE_K": k,
+        "GROUP_SIZE_M": group,
+        "num_warps": warps,
+        "num_stages": stages,
+    }
+
+
+VLLM_TILES = {
+    "bf16": [None, tiles(16, 64, 256, 4, 3), tiles(64, 128, 128, 4, 3), tiles(128, 256, 64, 8, 4, 16)],
+    "fp8": [
+        None,
+        tiles(16, 128, 128, 4, 4),
+        tiles(64, 128, 128, 4, 4, 16),
+        tiles(128, 128, 128, 8, 4, 16),
+        tiles(64, 256, 128, 8, 4, 16),
+    ],
+}
+
+
+def peers(experts: Experts) -> dict[str, list[Forward]]:
+    """Each peer with its variants; a peer's time is that of its fastest variant."""
+    if experts.format == "mxfp4":
+        found = {"vllm-marlin": [vllm_marlin(experts)]}
+    else:
+        found = {"vllm-triton": [vllm_triton(experts, t) for t in VLLM_TILES[experts.format]]}
+    if experts.format != "fp8":
+        found["triton_kernels"] = [openai_triton_kernels(experts)]
+    return found

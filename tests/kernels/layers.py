@@ -1,0 +1,80 @@
+"""A Triton executor with random weights, on a GPU, in the interpreter, or only to be compiled."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+
+from rtp_llm_mori import MoeConfig
+from rtp_llm_mori.case import Case, Hardware, probe
+from rtp_llm_mori.executors import triton as triton_executor
+from rtp_llm_mori.faults import Faults
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.kernels.target import target_of
+from rtp_llm_mori.placement import Placement
+from rtp_llm_mori.reference import RandomLayer
+from rtp_llm_mori.rows import Rows
+from tests.ranks import poison_fresh_memory, run_ranks
+from tests.reference import reference, row_error, tolerance
+
+FORMATS = ("bf16", "fp16", "mxfp4", "fp8_block", "fp8_channel")
+CPU = torch.device("cpu")
+
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+
+
+def _interpreted(check, args):
+    os.environ["TRITON_INTERPRET"] = "1"
+    poison_fresh_memory()
+    check(CPU, *args)
+
+
+def in_interpreter(check, *args):
+    """In a process of its own, since Triton decides on import whether it interprets."""
+    run_ranks(1, _interpreted, check, args)
+
+
+def on_gpu(check, *args):
+    check(torch.device("cuda", 0), *args)
+
+
+anywhere = pytest.mark.parametrize(
+    "run", [pytest.param(in_interpreter, marks=needs_triton), pytest.param(on_gpu, marks=pytest.mark.gpu)]
+)
+
+
+class Layer:
+    """The last rank's experts. `arch` is the card that a CPU passes for, and `decode` replaces the card's own."""
+
+    def __init__(self, device, format, *, arch="cpu", decode=None, ep_size=1, bias=False, edit=None, **fields):
+        shape = {"hidden_size": 128, "intermediate_size": 128, "expert_num": 5, "moe_k": 3}
+        self.config = config = MoeConfig(**shape | fields)
+        self.random = RandomLayer(config, Format(format), device, bias)
+        placement = Placement(config.expert_num, ep_size, ep_size - 1)
+        self.local, self.limit = placement.local, tolerance(format)
+        self.weights = self.random.weights(self.local)
+        self.weights = edit(self.weights) if edit else self.weights
+        hardware = Hardware(device, arch, 1, arch) if device == CPU else probe(device)
+        self.case = Case(config, hardware, placement, Format(format), self.random.dtype, self.weights.has_bias)
+        self.faults = Faults(device, config.expert_num)
+        target = target_of(hardware.arch)
+        with mock.patch.object(triton_executor, "target_of", lambda _: replace(target, decode=decode or target.decode)):
+            self.executor = triton_executor.TritonExperts(self.case, self.weights, self.faults)
+
+    def __call__(self, x, weights, ids, scale=None, count=None, pairs=None):
+        out = torch.full(x.shape, torch.nan, dtype=self.case.dtype, device=x.device)
+        count = None if count is None else torch.tensor([count], dtype=torch.int32, device=x.device)
+        pairs = pairs or -(-ids.numel() // self.case.placement.ep_size)
+        self.executor.run(Rows(x, weights, ids, scale, count), out, pairs)
+        return out
+
+    def error(self, out, x, weights, ids):
+        return row_error(out, reference(self.config, self.weights, x, weights, ids, self.local.start))
+
+    def check(self, tokens, **options):
+        batch = self.random.batch(tokens)
+        error = self.error(self(*batch, **options), *batch)
+        assert error < self.limit, f"{self.case.format} with {tokens} tokens and {options} is off by {error}"

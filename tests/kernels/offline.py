@@ -1,0 +1,66 @@
+"""Compiling the executor's launches for a card that is not there. It patches Triton, so give it a process."""
+
+import os
+import re
+from types import SimpleNamespace
+
+import torch
+
+from rtp_llm_mori.kernels import tiles
+from tests.kernels.layers import CPU, Layer
+
+# Hidden, intermediate, local experts: DeepSeek-V3, Qwen3-30B-A3B, gpt-oss-120b, Mixtral, Granite.
+SHAPES = ((7168, 2048, 32), (2048, 768, 128), (2880, 2880, 16), (4096, 14336, 1), (1024, 512, 32))
+
+
+def compile_instead_of_launching(arch):
+    """The list that every later launch's compiled kernel is added to."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from rtp_llm_mori.kernels.launch import Launch
+
+    target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
+    card = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**card))
+    kernels = []
+
+    def compile_only(self, grid, *args):
+        kernels.append(self.kernel.warmup(*args, *self.constants, grid=grid, **self.options))
+
+    Launch.__call__ = compile_only
+    return kernels
+
+
+def default_tiles(problem):
+    """Every tile that this matrix gets by default, over the usual shapes and any load."""
+    found = set()
+    for hidden, inner, experts in SHAPES:
+        n, k = (2 * inner, hidden) if problem.gated else (hidden, inner)
+        sized = problem._replace(processors=304, experts=experts, n=n, k=k + -k % problem.panel)
+        found |= {tiles.choose(sized, 2**power) for power in range(20)}
+    return found
+
+
+def default_gemms(arch, format, wanted=lambda tile: True):
+    """Each default tile of each matrix, with its compiled kernel."""
+    kernels = compile_instead_of_launching(arch)
+    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=512, intermediate_size=512)
+    for name, problem in layer.executor.problems.items():
+        x = torch.empty(16, 512, dtype=layer.case.fp8_dtype if problem.fp8 else layer.case.dtype)
+        scale, routes = torch.empty(16, 4) if problem.fp8 else None, torch.empty(128, dtype=torch.int32)
+        for tile in filter(wanted, default_tiles(problem)):
+            getattr(layer.executor.pipeline, name)(tile, x, scale, routes, 16, 16)
+            yield tile, kernels[-1]
+
+
+def matrix_loops(assembly):
+    """The instructions of each innermost loop of AMD assembly that multiplies matrices."""
+    lines = [line.split(";")[0].split() for line in assembly.splitlines()]
+    lines = [line for line in lines if line]
+    labels = {line[0][:-1]: at for at, line in enumerate(lines) if line[0].endswith(":")}
+    jumps = [(labels[line[1]], at) for at, line in enumerate(lines) if re.fullmatch(r"s_c?branch\w*", line[0])]
+    loops = [(start, end) for start, end in jumps if any("mfma" in line[0] for line in lines[start:end])]
+    inner = [loop for loop in loops if not any(loop[0] <= a and b <= loop[1] and (a, b) != loop for a, b in loops)]
+    return [[line[0] for line in lines[start:end]] for start, end in inner]

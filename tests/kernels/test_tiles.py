@@ -1,0 +1,87 @@
+"""The choice of tiles, and what warm-up covers. No kernel is compiled."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+from rtp_llm_mori.executors.triton import TritonExperts
+from rtp_llm_mori.formats import Format
+from rtp_llm_mori.kernels import tiles
+from rtp_llm_mori.kernels.layout import Sizes
+from rtp_llm_mori.kernels.target import target_of
+from tests.kernels.layers import CPU, FORMATS, Layer, needs_triton
+from tests.kernels.offline import SHAPES
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942", "gfx950", "gfx1100"])
+def test_any_shape_and_load_has_a_usable_default_and_alternatives(arch):
+    target = target_of(arch)
+    for format, (hidden, inner, experts), power in product(FORMATS, [*SHAPES, (32, 32, 0)], range(0, 22, 3)):
+        sizes = Sizes.of(Format(format), target.decode, hidden, inner)
+        problem = tiles.Problem(target, 132, Format(format), experts, 2 * sizes.inner, sizes.inputs, sizes.panel, True)
+        offered = tiles.candidates(problem, 2**power)
+        assert offered[0] == tiles.choose(problem, 2**power) and 4 <= len(offered) <= 34
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"tokens": 24}, "powers of two"),
+        ({"depth": 0}, "powers of two"),
+        ({"stages": 0}, "stages 2 to 8"),
+        ({"outputs": 256}, "FP8 takes at most"),
+        ({"descriptors": True}, "for Hopper"),
+        ({"widths": 3}, "narrowest"),
+        ({"tokens": 1024, "outputs": 128}, "registers"),
+    ],
+)
+def test_a_tile_from_a_file_is_checked(fields, reason):
+    with pytest.raises(ValueError, match=f"down cannot use .*{reason}"):
+        Layer(CPU, "fp8_block", arch="gfx942").executor.pin(1, {"down": fields})
+
+
+@needs_triton
+def test_it_says_why_it_declines(monkeypatch):
+    case = Layer(CPU, "mxfp4").case
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert "needs a GPU" in TritonExperts.declines(case)
+    case = replace(case, hardware=replace(case.hardware, device=torch.device("cuda"), arch="gfx90a"))
+    assert TritonExperts.declines(case) is None
+    assert "bfloat16 activations" in TritonExperts.declines(replace(case, dtype=torch.float16))
+    assert "float32" in TritonExperts.declines(replace(case, format=Format.FP32, dtype=torch.float32))
+    assert "gfx90a has no FP8" in TritonExperts.declines(replace(case, format=Format.FP8_BLOCK))
+
+
+@needs_triton
+@pytest.mark.parametrize(("arch", "format"), list(product(["sm_90", "gfx942"], ["bf16", "mxfp4", "fp8_block"])))
+def test_warmup_makes_every_launch_that_a_later_call_needs(arch, format, monkeypatch):
+    launches = set()
+    monkeypatch.setattr("rtp_llm_mori.kernels.launch.Launch.__call__", lambda self, *_: launches.add(self))
+    layer = Layer(CPU, format, arch=arch, ep_size=2, expert_num=16, moe_k=6, max_tokens_per_rank=5000)
+    layer.executor.pin(40, {"down": {"stages": 5 if arch == "sm_90" else 2, "outputs": 64, "warps": 2}})
+    layer.executor.warmup()
+    warm = set(launches)
+    for rows, dtype in product((1, 13, 22, 90, 350, 1400, 2731, 10000), (torch.int32, torch.int64)):
+        x, weights, ids = layer.random.batch(rows)
+        for pairs in (1, 37, rows * 3, rows * 6):
+            layer(x, weights, ids.to(dtype), pairs=pairs)
+            layer(x, weights.bfloat16(), ids.to(dtype), count=rows, pairs=pairs)
+    assert launches == warm
+
+
+@needs_triton
+def test_on_amd_a_buffer_of_2_gib_gets_a_kernel_of_its_own(monkeypatch):
+    from rtp_llm_mori.kernels import launch
+
+    class Kernel(list):
+        def __getitem__(self, grid):
+            return lambda tensor: self.append(tensor.numel()) or {grid: lambda _: None}
+
+    monkeypatch.setattr(launch, "_HIP", True)
+    run = launch.Launch(kernel := Kernel(), ())
+    for size in (16, 32, 2**31, 2**32):
+        run((1, 1, 1), torch.empty(size, dtype=torch.uint8, device="meta"))
+    assert kernel == [16, 2**31]
