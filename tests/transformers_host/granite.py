@@ -1,8 +1,6 @@
 """Real Granite beside stock Transformers. `python -m tests.transformers_host.granite` prints the full comparison."""
 
-import re
 from itertools import product
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -38,18 +36,12 @@ def distance(ours, theirs):
     return (torch.cat(ours) - torch.cat(theirs)).square().mean().sqrt().item()
 
 
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def on_this_rank(texts, count, options):
     """Each text ends in stock's `count` new tokens. Ranks take the texts in turn."""
     quiet_libraries(show_progress=False)
-    before = resident_bytes("VmRSS")
     model = from_pretrained(GRANITE, device="cpu", **options)
-    memory = {"peak": resident_bytes("VmHWM") - before, "dense": sum(part.nbytes for part in model.parameters())}
     with model.moe_factory as factory:
-        memory["experts"] = sum(part.nbytes for layer in factory.layers for part in layer.buffers())
+        memory = sum(part.nbytes for layer in factory.layers for part in layer.buffers())
         results = {}
         for first in range(0, len(texts), dist.get_world_size()):
             if (index := first + dist.get_rank()) < len(texts):
@@ -60,7 +52,7 @@ def on_this_rank(texts, count, options):
 
 
 def sharded(size, texts, count, **options):
-    """Each text's logits, each text's greedy continuation, and each rank's memory."""
+    """Each text's logits, each text's greedy continuation, and the bytes of each rank's experts."""
     results, memory = zip(*run_ranks(size, on_this_rank, texts, count, options, deadline_s=900), strict=True)
     return *zip(*(results[index % size][index] for index in range(len(texts))), strict=True), memory
 
@@ -77,7 +69,7 @@ def main(count=24):
     del stock
 
     def show(name, found, answers, memory=()):
-        print(name, [{key: f"{value / 2**20:.0f} MiB" for key, value in rank.items()} for rank in memory])
+        print(name, *(f"{size / 2**20:.0f} MiB" for size in memory))
         for base, (expected, their_answers) in bases.items():
             picks = torch.cat(found).argmax(1) == torch.cat(expected).argmax(1)
             same = [int((a == b)[0, -count:].cumprod(0).sum()) for a, b in zip(answers, their_answers, strict=True)]

@@ -1,6 +1,7 @@
 """`python -m tests.transformers_host.sweep [TYPE ...]`: every installed family with the standard experts module.
 
 Each gets a small random checkpoint, and must match stock Transformers or be refused with a reason.
+One family needs SciPy.
 """
 
 import sys

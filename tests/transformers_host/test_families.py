@@ -17,6 +17,7 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
+from tests.transformers_host.sweep import verdict
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
@@ -102,3 +103,19 @@ def test_deepseeks_draft_layer_is_skipped_only_where_the_config_declares_it(tmp_
     edit_config(folder, num_nextn_predict_layers=0)
     with pytest.raises(ValueError, match=r"no use for model\.layers\.3\.eh_proj\.weight"):
         from_pretrained(folder, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("aria_text", "matches"),  # transposed
+        ("deepseek_v4", "matches"),  # a clamped gate
+        ("minimax_m3_vl_text", "matches"),  # gpt-oss's gate, not interleaved
+        ("qwen3_omni_moe_thinker", "matches"),  # its initialiser reaches into the experts
+        ("nemotron_h", "refused: NemotronHExperts has no gate"),
+        ("ernie4_5_vl_moe", "must all be alike"),
+    ],
+)
+@torch.no_grad()
+def test_an_unusual_family_matches_stock_or_is_refused_by_name(tmp_path, family, expected):
+    assert expected in verdict(family, tmp_path)

@@ -19,4 +19,4 @@ def test_granite_on_two_ranks_is_stock_granite_in_half_the_memory():
     found, answers, memory = sharded(2, texts, 4, dtype=torch.float32, max_tokens_per_rank=7)
     assert distance(found, expected) < 1e-3
     assert torch.equal(answers[0], texts[0])
-    assert [rank["experts"] for rank in memory] == [24 * LAYER_BYTES // 2] * 2
+    assert memory == (24 * LAYER_BYTES // 2,) * 2

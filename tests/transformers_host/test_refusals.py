@@ -37,6 +37,7 @@ def test_importing_the_package_leaves_transformers_alone():
         ({"max_tokens_per_rank": 0}, "max_tokens_per_rank is 0"),
         ({"use_mori": True}, "use_mori"),
         ({"use_mori_ep": True}, "MoRI"),
+        ({"executor": "trition"}, "executor is 'trition'"),
         ({"dtype": torch.int8}, "dtype is torch.int8"),
         ({"device": "gpu"}, "device is 'gpu'"),
         ({"device": "cuda:99"}, "device is 'cuda:99'"),
