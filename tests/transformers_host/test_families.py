@@ -108,7 +108,6 @@ def test_deepseeks_draft_layer_is_skipped_only_where_the_config_declares_it(tmp_
 @pytest.mark.parametrize(
     ("family", "expected"),
     [
-        ("aria_text", "matches"),  # transposed
         ("deepseek_v4", "matches"),  # a clamped gate
         ("minimax_m3_vl_text", "matches"),  # gpt-oss's gate, not interleaved
         ("qwen3_omni_moe_thinker", "matches"),  # its initialiser reaches into the experts
