@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -22,3 +24,13 @@ def pytest_runtest_setup(item):
 def no_options_in_the_environment(monkeypatch):
     for option in MoeConfig.options():
         monkeypatch.delenv(option.env, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def log_as_it_was(monkeypatch):
+    """A command that runs in this process points the log at a stream that pytest then closes."""
+    log = logging.getLogger("rtp_llm_mori")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    yield
+    log.setLevel(logging.NOTSET)

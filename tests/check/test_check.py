@@ -152,7 +152,7 @@ def with_a_faulty(kind):
 
 def misreading_fnuz():
     on_double("gfx942")
-    layout.to_fnuz = lambda codes, scale: (rtp_llm_mori.quant.to_fnuz(codes, scale)[0], scale)
+    layout.to_encoding = lambda codes, scale, dtype: (rtp_llm_mori.quant.to_fnuz(codes, scale)[0], scale)
 
 
 @pytest.mark.parametrize(
