@@ -9,6 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools import ragged_tma
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rtp_llm_mori.case import Case
@@ -82,17 +83,13 @@ def _tile(
         updated = ()
         for band in tl.static_range(BANDS):
             live = band * BAND + tl.arange(0, BAND) < rows
-            if JOB.x_descriptor:
-                values = x.load([first + band * BAND, step * TILE.depth])
+            if JOB.x_descriptor:  # rows past the expert's are zeros, which cost neither traffic nor power
+                values = ragged_tma.load_ragged(x, first, rows, [band * BAND, step * TILE.depth])
             else:
                 wanted = live[:, None] if JOB.even else live[:, None] & (depth[None, :] < k - step * TILE.depth)
                 values = tl.load(x + (origins[band][:, None] * k + depth[None, :]) + step * TILE.depth, wanted, 0.0)
-            if x_scale is None:
-                scale = 1.0
-            else:
-                scale = tl.load(
-                    x_scale + (origins[band] if JOB.scale_per_token else origins[band] * panels + step), live, 0
-                )
+            at = origins[band] if JOB.scale_per_token else origins[band] * panels + step
+            scale = 1.0 if x_scale is None else tl.load(x_scale + at, live, 0)
             if band == 0:
                 weights, scales = product.load_weights(w, w_scale, expert, output, step, n, panels, JOB, TILE)
             updated += (product.multiply(accs[band], values, scale, weights, scales, JOB, TILE),)
@@ -103,12 +100,10 @@ def _tile(
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     for band in tl.static_range(BANDS):
         acc = accs[band] if TILE.tokens_left else accs[band].T
-        result = narrow(
-            epilogue.finish(acc, row_scale, bias, expert, output, n, limit, alpha, JOB), out.dtype.element_ty
-        )
+        result = epilogue.finish(acc, row_scale, bias, expert, output, n, limit, alpha, JOB)
         token = band * BAND + tl.arange(0, BAND)
-        offsets = token[:, None] * width + column
-        tl.store(out + first.to(tl.int64) * width + offsets, result, (token < rows)[:, None] & (column < width))
+        pointers = out + first.to(tl.int64) * width + (token[:, None] * width + column)
+        tl.store(pointers, narrow(result, out.dtype.element_ty), (token < rows)[:, None] & (column < width))
 
 
 @triton.jit
@@ -151,7 +146,7 @@ class Gemm:
     def __init__(self, case: Case, target: Target, job: Job, matrix: Matrix, n: int, k: int) -> None:
         self._target, self._job, self._matrix, self._n, self._k = target, job, matrix, n, k
         self._dtype, self._processors = case.dtype, case.hardware.processors
-        self._experts, self._activation = len(case.placement.local), case.activation
+        self._experts, self._scalars = len(case.placement.local), (n, k, case.activation.limit, case.activation.alpha)
         self._width = n // 2 if job.activation else n
         self._launches: dict[Tile, tuple[Launch, tuple[Any, ...], bool]] = {}
 
@@ -161,11 +156,8 @@ class Gemm:
             found = self._launches[tile] = self._prepare(tile)
         launch, matrix, x_descriptor = found
         out = x.new_empty((slots, self._width), dtype=self._dtype)
-        source = TensorDescriptor.from_tensor(x, [tile.tokens // tile.bands, tile.depth]) if x_descriptor else x
-        _, limit, alpha = self._activation
-        launch(
-            (self._programs(tile, pairs), 1, 1), source, x_scale, *matrix, out, routes, self._n, self._k, limit, alpha
-        )
+        source = ragged_tma.create_ragged_descriptor(x, [tile.tokens // tile.bands, tile.depth]) if x_descriptor else x
+        launch((self._programs(tile, pairs), 1, 1), source, x_scale, *matrix, out, routes, *self._scalars)
         return out
 
     def _programs(self, tile: Tile, pairs: int) -> int:

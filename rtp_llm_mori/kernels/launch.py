@@ -28,7 +28,10 @@ class Launch:
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self.kernel[grid](*args, *self.constants, **self.options)
         else:
-            compiled[grid](*args, *self.constants)
+            # As Inductor launches: without the hooks of Triton's own profiler, which cost more than the launch.
+            stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+            head = (stream, compiled.function, compiled.packed_metadata, None, None, None)
+            compiled.run(*grid, *head, *args, *self.constants)
 
 
 def _within_2_gib(args: tuple[Any, ...]) -> tuple[bool, ...]:

@@ -101,7 +101,9 @@ def _pack_mxfp4(
     # A decoded code is far smaller than its value, and its scale makes up for that. A row whose largest
     # scale would then overflow gives up a power of two, which the epilogue puts back.
     lift, ceiling = {Decode.BF16: (126, 128), Decode.FP8: (0, 247), Decode.NATIVE: (0, 252)}[decode]
-    excess = scale.amax(2, keepdim=True).clamp(min=ceiling) - ceiling
+    excess = (scale.amax(2, keepdim=True).short() - ceiling).clamp(min=-1)
+    # Triton's `dot_scaled` may read the scale byte 0 as zero, so there a row that has one takes a power of two.
+    excess = excess.where((scale.amin(2, keepdim=True) == 0) & (decode is Decode.NATIVE), excess.clamp(min=0))
     shifted = (scale.short() + lift - excess).clamp(min=0).byte()
 
     def words(expert: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ from rtp_llm_mori.rows import Rows
 
 class Pipeline:
     def __init__(self, case: Case, target: Target, sizes: Sizes, gate_up: Matrix, down: Matrix, flags: Tensor) -> None:
-        hidden, top_k, bins = case.config.hidden_size, case.config.moe_k, bins_for(len(case.placement.local))
+        hidden, top_k = case.config.hidden_size, case.config.moe_k
+        bins = bins_for(target, len(case.placement.local))
         self.fp8 = case.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL)
         per_token = case.format is Format.FP8_CHANNEL
         first = Job(

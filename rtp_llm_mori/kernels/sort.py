@@ -138,15 +138,15 @@ def sort_pairs(
             hits ^= lowest
 
 
-def bins_for(experts: int) -> int:
-    return max(64, triton.next_power_of_2(experts))
+def bins_for(target: Target, experts: int) -> int:
+    return max(target.lanes, triton.next_power_of_2(experts))
 
 
 class Sorter:
     def __init__(self, target: Target, placement: Placement, top_k: int, flags: Tensor) -> None:
         self._target, self._top_k, self._flags = target, top_k, flags
         self._first, self._experts, self._expert_num = placement.local.start, len(placement.local), placement.expert_num
-        self._bins = bins_for(self._experts)
+        self._bins = bins_for(target, self._experts)
         self._launches: dict[tuple[Any, ...], tuple[Launch, Launch]] = {}
 
     def __call__(self, ids: Tensor, count: Tensor | None) -> Tensor:

@@ -62,16 +62,21 @@ def choose(problem: Problem, pairs: int) -> Tile:
 def _hopper(problem: Problem, rows: float) -> Ladder:
     """From timings on an H200. `rows` is how many weight rows a processor has to read."""
     if problem.fp8:
+        middle = Tile(64, 128, 128, 4, 3, tokens_left=True, registers=168)
         return [
-            (5, Tile(16, 64, 128, 4, 6) if rows < 64 else Tile(16, 128, 128, 4, 4 if rows < 256 else 3)),
+            (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4 if rows > 64 else 8)),
+            (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
             (14, Tile(32, 128, 128, 4, 3, widths=2)),
-            (144, Tile(64, 128, 128, 4, 3, tokens_left=True, descriptors=True, registers=168)),
+            (40, middle),  # descriptors cost host time, which a small batch cannot hide
+            (144, replace(middle, descriptors=True)),
             (math.inf, Tile(128, 128, 128, 4, 3, bands=2, tokens_left=True, descriptors=True)),
         ]
     if problem.format is Format.MXFP4:  # bound by instructions, so it takes many small programs
         few = Tile(8, 16, 512, 1, 3) if rows < 96 else Tile(8, 32, 512 if problem.k > 2048 else 256, 2, 3)
+        crowded = rows > 512  # more programs than fit at once, unless they are the smallest
         return [
-            (2 if rows < 320 else 0, few),
+            (2 if rows < (400 if problem.k >= 2048 else 320) else 0, few),
+            (2 if crowded else 0, Tile(8, 64, 128, 2, 3)),
             (5, Tile(16, 64, 128, 2, 3, widths=2)),
             (24, Tile(32, 128, 128, 4, 3, widths=2, registers=128)),
             (112, Tile(64, 128, 128, 4, 3, widths=3, registers=168)),

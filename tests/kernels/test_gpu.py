@@ -1,5 +1,7 @@
 """What only a GPU can show: real shapes, races, large offsets, graphs and compilation."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from rtp_llm_mori import ExpertWeights, FusedMoeFactory
 from rtp_llm_mori.reference import row_errors
 from rtp_llm_mori.rows import Rows
 from tests.kernels.layers import FORMATS, Layer
+from tests.kernels.offline import default_tiles
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +33,16 @@ def test_real_shapes_are_right_and_the_same_every_time(model, format):
         first, *repeats = (layer(*(part[:rows] for part in batch)) for _ in range(10))
         assert row_errors(first, expected[:rows]).max() < layer.limit, rows
         assert all(torch.equal(first, repeat) for repeat in repeats), rows
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_default_tile_on_sizes_that_fit_none(format):
+    hidden, inner = (352, 160) if format == "mxfp4" else (331, 150)
+    layer = Layer(GPU, format, ep_size=2, bias=True, hidden_size=hidden, intermediate_size=inner)
+    for knob, problem in layer.executor.problems.items():
+        for tile in default_tiles(problem):
+            layer.executor.pin(100, {knob: asdict(tile)})
+            layer.check(350, pairs=100)
 
 
 @pytest.mark.parametrize("format", ["bf16", "mxfp4", "fp8_block"])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -78,9 +79,10 @@ def test_on_amd_a_buffer_of_2_gib_gets_a_kernel_of_its_own(monkeypatch):
 
     class Kernel(list):
         def __getitem__(self, grid):
-            return lambda tensor: self.append(tensor.numel()) or {grid: lambda _: None}
+            return lambda tensor: self.append(tensor.numel()) or mock.Mock()
 
     monkeypatch.setattr(launch, "_HIP", True)
+    monkeypatch.setattr(launch, "torch", mock.Mock(Tensor=torch.Tensor))
     run = launch.Launch(kernel := Kernel(), ())
     for size in (16, 32, 2**31, 2**32):
         run((1, 1, 1), torch.empty(size, dtype=torch.uint8, device="meta"))
