@@ -5,6 +5,7 @@ Answers go to standard output in the order of the prompts, with a blank line bet
 
 import logging
 import math
+import re
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -43,6 +44,15 @@ def add_model_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--quantize", type=str.lower, choices=("mxfp4",), help="quantise the experts while loading")
 
 
+def load_model(args: Namespace, device: torch.device) -> Any:
+    """What the flags name. Every rank calls this."""
+    from rtp_llm_mori.hosts.transformers import from_pretrained
+    from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+
+    quiet_libraries(show_progress=dist.get_rank() == 0)
+    return from_pretrained(args.model, dtype=args.dtype, device=device, quantize=args.quantize, **given_fields(args))
+
+
 def run(args: Namespace) -> int:
     for name in ("max_new_tokens", "batch_size"):
         if getattr(args, name) < 1:
@@ -53,6 +63,9 @@ def run(args: Namespace) -> int:
         args.prompt += _read_prompts(args.prompt_file)
     if not args.prompt or not all(map(str.strip, args.prompt)):
         raise ValueError("a prompt is missing or empty; pass --prompt TEXT or --prompt_file FILE")
+    for number, prompt in enumerate(args.prompt, 1):
+        if re.search("[\ud800-\udfff]", prompt):  # as Python passes on bytes that it could not decode
+            raise ValueError(f"prompt {number} is not UTF-8 text; set the terminal's encoding to UTF-8")
     return on_ranks(_answer_all, args)
 
 
@@ -69,20 +82,19 @@ def _read_prompts(file: Path) -> list[str]:
 
 
 def _answer_all(args: Namespace, device: torch.device) -> int:
-    from rtp_llm_mori.hosts.transformers import from_pretrained
-    from rtp_llm_mori.hosts.transformers.text import load_tokenizer, quiet_libraries
+    from rtp_llm_mori.hosts.transformers.answers import answer, encode_prompts
+    from rtp_llm_mori.hosts.transformers.text import load_tokenizer
 
-    rank, size = dist.get_rank(), dist.get_world_size()
-    quiet_libraries(show_progress=rank == 0)
-    model = from_pretrained(args.model, dtype=args.dtype, device=device, quantize=args.quantize, **given_fields(args))
+    model = load_model(args, device)
     with model.moe_factory as factory:
-        tokenizer = load_tokenizer(model)
-        prompts = [_encode(tokenizer, prompt) for prompt in args.prompt]
-        _check_lengths(prompts, args.max_new_tokens, model.config.get_text_config())
+        rank, size, tokenizer = factory.peers.rank, factory.peers.size, load_tokenizer(model)
+        prompts = encode_prompts(model, tokenizer, args.prompt, args.max_new_tokens)
         start, produced = time.perf_counter(), 0
         for first in range(0, len(prompts), size * args.batch_size):
             wave = prompts[first : first + size * args.batch_size]
-            by_rank = factory.peers.exchange("the answers", _generate(model, wave[rank::size], args))
+            with factory.peers.together("answering"):
+                mine = answer(model, tokenizer, wave[rank::size], args.max_new_tokens, args.temperature)
+            by_rank = factory.peers.exchange("the answers", mine)
             for index in range(len(wave) if rank == 0 else 0):
                 tokens = by_rank[index % size][index // size]
                 produced += len(tokens)
@@ -93,40 +105,3 @@ def _answer_all(args: Namespace, device: torch.device) -> int:
             f"{produced} tokens in {seconds:.1f} s, reading the prompts included: {produced / seconds:.1f} tokens/s"
         )
     return 0
-
-
-def _encode(tokenizer: Any, prompt: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return tokenizer.encode(prompt)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-
-
-def _check_lengths(prompts: list[list[int]], new_tokens: int, config: Any) -> None:
-    context = getattr(config, "max_position_embeddings", None) or math.inf
-    for number, prompt in enumerate(prompts, 1):
-        if len(prompt) + new_tokens > context:
-            raise ValueError(
-                f"prompt {number} has {len(prompt)} tokens and --max_new_tokens is {new_tokens}; "
-                f"together they must fit the model's context of {context}"
-            )
-
-
-def _generate(model: Any, prompts: list[list[int]], args: Namespace) -> list[list[int]]:
-    """Each prompt's new tokens, as far as its first end of text. `prompts` may be empty."""
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
-    pad = stops[0] if stops else 0
-    width = max(map(len, prompts), default=0)
-    ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    output = model.generate(
-        ids.where(ids >= 0, pad),
-        attention_mask=(ids >= 0).long(),
-        max_new_tokens=args.max_new_tokens,
-        pad_token_id=pad,
-        num_beams=1,
-        **sampling,
-    )
-    answers = [row[width:] for row in output.tolist()]
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), None)] for row in answers]

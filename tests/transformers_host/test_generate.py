@@ -8,7 +8,14 @@ import torch
 from transformers import GenerationConfig, LlamaConfig
 
 from rtp_llm_mori.cli.main import main
-from tests.transformers_host.checkpoints import EOS, byte_tokenizer, small_checkpoint, stock_model
+from tests.transformers_host.checkpoints import (
+    EOS,
+    byte_tokenizer,
+    read_tensors,
+    small_checkpoint,
+    stock_model,
+    write_tensors,
+)
 
 PROMPTS = ["Why?", "A longer prompt, with a comma", "你好", "x", "The fifth"]
 
@@ -61,10 +68,42 @@ def test_a_model_with_no_chat_template_continues_the_prompt(tmp_path, in_this_pr
     folder = small_checkpoint(tmp_path, "mixtral", chat=False)
     arguments = ["--model", folder, "--prompt", "Once", "--max_new_tokens", 6]
     greedy = (0, stock_answers(folder, ["Once"])[0])
-    assert in_this_process(*arguments)[:2] == greedy
+    assert in_this_process(*arguments)[:2] == in_this_process(*arguments, "--temperature", 1e-45)[:2] == greedy
     for options in (["--temperature", 100], ["--quantize", "MXFP4", "--dtype", "bfloat16"]):
         status, out, _ = in_this_process(*arguments, *options)
         assert status == 0 and out != greedy[1]
+
+
+def test_each_prompt_gets_one_answer_whatever_the_generation_config_asks_for(tmp_path, in_this_process):
+    folder = small_checkpoint(tmp_path, "mixtral", chat=False)
+    expected = stock_answers(folder, PROMPTS[:2])[0]
+    asked = {"num_return_sequences": 2, "return_dict_in_generate": True, "stop_strings": ["never"], "top_k": 1}
+    GenerationConfig(eos_token_id=EOS, do_sample=True, **asked).save_pretrained(folder)
+    arguments = ["--model", folder, "--prompt", PROMPTS[0], "--prompt", PROMPTS[1], "--max_new_tokens", 6]
+    assert in_this_process(*arguments, "--temperature", 1)[:2] == (0, expected)
+
+
+def test_a_tilde_in_the_path_and_a_byte_order_mark_in_the_template_change_nothing(
+    tmp_path, in_this_process, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    template = small_checkpoint(tmp_path / "model", "mixtral") / "chat_template.jinja"
+    template.write_text(template.read_text(), encoding="utf-8-sig")
+    expected = stock_answers(template.parent, ["<user>Why?<assistant>"])[0]
+    assert in_this_process("--model=~/model", "--prompt", "Why?", "--max_new_tokens", 6)[:2] == (0, expected)
+
+
+def overflowing_checkpoint(folder):
+    tensors = read_tensors(small_checkpoint(folder, "mixtral"))
+    tensors["lm_head.weight"][5] = torch.nan
+    write_tensors(folder, tensors)
+    return folder
+
+
+def test_nan_logits_on_one_rank_end_the_command_with_their_name(tmp_path):
+    status, out, err = generate("--model", overflowing_checkpoint(tmp_path), "--prompt", "a", "--ep_size", 2)
+    assert (status, out, err.count("error:")) == (1, "", 1), err
+    assert "the model gave NaN" in err
 
 
 def test_bad_input_gets_one_message(tmp_path, in_this_process):
@@ -72,11 +111,16 @@ def test_bad_input_gets_one_message(tmp_path, in_this_process):
     untokenized = small_checkpoint(tmp_path / "untokenized", "qwen3_moe")
     for file in untokenized.glob("tokenizer*"):
         file.unlink()
+    refusing = small_checkpoint(tmp_path / "refusing")
+    (refusing / "chat_template.jinja").write_text("{{ raise_exception('begin with a system message') }}")
     (tmp_path / "wide.txt").write_text("Why?", encoding="utf-16")
     (tmp_path / "blank.txt").write_text("\n \n")
     for arguments, message in [
         ([], "a prompt is missing"),
         (["--prompt", " "], "a prompt is missing or empty"),
+        (["--prompt", b"caf\xe9".decode(errors="surrogateescape")], "prompt 1 is not UTF-8"),
+        (["--prompt", "a", "--model", ""], "name is empty"),
+        (["--prompt", "a", "--model", refusing], "chat template refused the messages: begin with"),
         (["--prompt_file", tmp_path / "absent.txt"], "absent.txt"),
         (["--prompt_file", tmp_path / "wide.txt"], "save it as UTF-8"),
         (["--prompt_file", tmp_path / "blank.txt"], "blank.txt is empty"),

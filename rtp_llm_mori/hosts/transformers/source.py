@@ -20,8 +20,10 @@ class Source:
     """The small files are fetched at once, and the weights only when asked for."""
 
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(name_or_path)
-        self.folder = Path(self.name).expanduser()
+        self.name = os.path.expanduser(name_or_path)
+        if not self.name.strip():
+            raise ValueError("the model's name is empty; pass a model's folder or its name on the Hub")
+        self.folder = Path(self.name)
         self._on_hub = not self.folder.is_dir()
         if self.folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file; pass the folder that holds {CONFIG} and the weights")

@@ -6,6 +6,7 @@ from typing import Any
 
 import huggingface_hub
 import transformers
+from jinja2 import TemplateError
 from tqdm import tqdm
 
 from rtp_llm_mori.hosts.transformers.patience import patiently
@@ -33,4 +34,14 @@ def load_tokenizer(model: Any) -> Any:
         # Without its files, a tokenizer loads with nothing but special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise FileNotFoundError(f"{name} has no tokenizer; put its tokenizer.json beside the weights")
+    if isinstance(tokenizer.chat_template, str):  # an editor's byte-order mark would begin every prompt
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\N{BYTE ORDER MARK}")
     return tokenizer
+
+
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    """The tokens that ask for the assistant's next turn."""
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refused the messages: {error}") from None
