@@ -1,5 +1,6 @@
 """One rank of the server. Rank 0 also runs the HTTP front."""
 
+import ctypes
 import ipaddress
 import logging
 import signal
@@ -17,6 +18,7 @@ from rtp_llm_mori.serve.listener import serving
 from rtp_llm_mori.serve.prompts import ServedModel
 
 _log = logging.getLogger(__name__)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
@@ -25,6 +27,8 @@ def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
     capacity = Capacity(args.max_batch_size, args.max_batch_tokens, args.kv_cache_tokens, args.enable_cuda_graph)
     batcher = Batcher(model, capacity)
     logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # 5.17 warns whenever a client gives up
+    if model.device.type == "cpu":
+        _keep_freed_memory()
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     if listener is None:
@@ -39,3 +43,10 @@ def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
     with serving(make_app(served, desk, args.api_key, args.max_body_bytes), listener) as url:
         _log.info(f"serving {served.name}, with a context of {served.context} tokens, at {url}")
         run_engine(batcher, desk, terminated)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each layer's activations back to the kernel, and fault them in again for the next."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
