@@ -73,11 +73,12 @@ def quantize_to_pairs(
     across, block = tl.cdiv(width, BLOCK), tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     column = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     for row in range(tl.program_id(1), sort.live_rows(count, rows)[0], tl.num_programs(1)):
-        values = tl.load(x + tl.cast(row, tl.int64) * width + column, column < width, 0.0)
+        at = tl.cast(row, tl.int64)
+        values = tl.load(x + at * width + column, column < width, 0.0, cache_modifier=".cg")
         if x_scale is None:
             quantized, scale = _quantize(values, codes.dtype.element_ty)
         else:
-            quantized, scale = values, tl.load(x_scale + tl.cast(row, tl.int64) * across + block, block < across)
+            quantized, scale = values, tl.load(x_scale + at * across + block, block < across, cache_modifier=".cg")
         overlap.wait(OVERLAP)
         overlap.release(OVERLAP)
         routed = ()

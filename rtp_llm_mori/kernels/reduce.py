@@ -39,7 +39,8 @@ def sum_slots(
         routed = ()
         for slot in tl.static_range(TOP_K):
             at = row * TOP_K + slot
-            routed += ((tl.load(positions + at, cache_modifier=".cg"), tl.load(weights + at).to(tl.float32)),)
+            weight = tl.load(weights + at, cache_modifier=".cg").to(tl.float32)
+            routed += ((tl.load(positions + at, cache_modifier=".cg"), weight),)
         overlap.wait(OVERLAP)
         loaded = ()
         for slot in tl.static_range(TOP_K * AT_ONCE):

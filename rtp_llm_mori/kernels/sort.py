@@ -13,6 +13,7 @@ the ids. If there are several segments, a launch before it counts the pairs in e
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment"
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def sections(routes: tl.tensor, slots: tl.tensor, BINS: tl.constexpr) -> tl.tupl
 @triton.jit
 def live_rows(count: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """How many rows are live, and whether the count claims more than there are."""
-    claimed = rows if count is None else tl.load(count)
+    claimed = rows if count is None else tl.load(count, cache_modifier=".cg")
     return tl.minimum(claimed, rows), claimed > rows
 
 
@@ -142,6 +143,12 @@ def bins_for(target: Target, experts: int) -> int:
     return max(target.lanes, triton.next_power_of_2(experts))
 
 
+@lru_cache(maxsize=1024)
+def _segmentation(slots: int) -> tuple[int, int, int]:
+    threads, items = next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)
+    return threads, items, -(-slots // (threads * items))
+
+
 class Sorter:
     def __init__(self, target: Target, placement: Placement, top_k: int, flags: Tensor) -> None:
         self._target, self._top_k, self._flags = target, top_k, flags
@@ -153,8 +160,7 @@ class Sorter:
         """The routes of [R, K] global ids."""
         rows = ids.shape[0]
         slots = rows * self._top_k
-        threads, items = next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)
-        segments = -(-slots // (threads * items))
+        threads, items, segments = _segmentation(slots)
         key = (threads, items, segments > 1, ids.dtype, count is None)
         if key not in self._launches:
             self._launches[key] = self._prepare(threads, items, segments > 1)

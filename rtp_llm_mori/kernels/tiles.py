@@ -1,4 +1,4 @@
-"""Choosing a GEMM's tile from the matrix, the load and the architecture."""
+"""Choosing a GEMM's tile from the matrix, the load and the architecture. Hopper's come from timings on an H200."""
 
 import math
 from dataclasses import dataclass, replace
@@ -47,41 +47,37 @@ Ladder = list[tuple[float, Tile]]  # tiles from the narrowest up, each with the 
 def choose(problem: Problem, pairs: int) -> Tile:
     """The default for about this many local pairs."""
     load = pairs / max(problem.experts, 1)
-    rows = problem.experts * -math.expm1(-load) * problem.n / problem.processors  # of the experts that get a token
-    ladder = _hopper(problem, rows) if problem.target.hopper else _portable(problem)
+    # The weight rows that each processor has to read: those of the experts that are likely to get a token.
+    rows = problem.experts * -math.expm1(-load) * problem.n / problem.processors
+
+    def programs(tile: Tile) -> float:
+        return rows / tile.outputs * math.ceil(load / tile.tokens)
+
+    ladder = _ladder(problem, rows)
     suited = next(rung for rung, (most, _) in enumerate(ladder) if load <= most)
     # A wide tile that leaves processors idle loses to a narrower one.
-    filling = (tile for _, tile in ladder[suited::-1] if rows / tile.outputs * math.ceil(load / tile.tokens) >= 0.9)
-    tile = next(filling, ladder[0][1])
+    tile = next((tile for _, tile in ladder[suited::-1] if programs(tile) >= 0.9), ladder[0][1])
     depth = max(tile.depth, problem.panel)
     while depth > problem.panel and -problem.k % depth > problem.k / 14:  # the last step is padded
         depth //= 2
-    return replace(tile, depth=depth)
+    tile = replace(tile, depth=depth)
+    if problem.target.hopper and problem.format is not Format.MXFP4 and programs(tile) <= 1 and problem.k >= 32 * depth:
+        # A long program with a processor to itself must keep enough bytes in flight alone.
+        tile = replace(
+            tile, stages=min(8, int(196 * 1024 // _step_bytes(problem, tile)) - tile.persistent), registers=0
+        )
+    return tile
 
 
-def _hopper(problem: Problem, rows: float) -> Ladder:
-    """From timings on an H200. `rows` is how many weight rows a processor has to read."""
-    if problem.fp8:
-        middle = Tile(64, 128, 128, 4, 3, tokens_left=True, registers=168)
-        return [
-            (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4 if rows > 64 else 8)),
-            (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
-            (14, Tile(32, 128, 128, 4, 3, widths=2)),
-            (40, middle),  # descriptors cost host time, which a small batch cannot hide
-            (144, replace(middle, descriptors=True)),
-            (math.inf, Tile(128, 128, 128, 4, 3, bands=2, tokens_left=True, descriptors=True)),
-        ]
-    if problem.format is Format.MXFP4:  # bound by instructions, so it takes many small programs
-        few = Tile(8, 16, 512, 1, 3) if rows < 96 else Tile(8, 32, 512 if problem.k > 2048 else 256, 2, 3)
-        crowded = rows > 512  # more programs than fit at once, unless they are the smallest
-        return [
-            (2 if rows < (400 if problem.k >= 2048 else 320) else 0, few),
-            (2 if crowded else 0, Tile(8, 64, 128, 2, 3)),
-            (5, Tile(16, 64, 128, 2, 3, widths=2)),
-            (24, Tile(32, 128, 128, 4, 3, widths=2, registers=128)),
-            (112, Tile(64, 128, 128, 4, 3, widths=3, registers=168)),
-            (math.inf, Tile(128, 128, 64, 8, 4, widths=3, registers=128)),
-        ]
+def _ladder(problem: Problem, rows: float) -> Ladder:
+    if not problem.target.hopper:
+        return _portable(problem)
+    if problem.format is Format.MXFP4:
+        return _hopper_mxfp4(problem, rows)
+    return _hopper_fp8(problem, rows) if problem.fp8 else _hopper_dense(problem, rows)
+
+
+def _hopper_dense(problem: Problem, rows: float) -> Ladder:
     wide = Tile(128, 256, 64, 8, 4, widths=2, tokens_left=True)
     flowing = Tile(128, 256, 64, 8, 3, tokens_left=True, descriptors=True, persistent=True)
     return [
@@ -91,6 +87,34 @@ def _hopper(problem: Problem, rows: float) -> Ladder:
         (56, Tile(128, 128, 64, 4, 3, widths=3)),
         (144, wide),
         (math.inf, wide if problem.gated else flowing),
+    ]
+
+
+def _hopper_fp8(problem: Problem, rows: float) -> Ladder:
+    middle = Tile(64, 128, 128, 4, 3, tokens_left=True, registers=168)
+    return [
+        (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4)),
+        (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
+        (14, Tile(32, 128, 128, 4, 3, widths=2)),
+        (40, middle),  # descriptors cost host time, which a small batch cannot hide
+        (144, replace(middle, descriptors=True)),
+        (math.inf, Tile(128, 128, 128, 4, 3, bands=2, tokens_left=True, descriptors=True)),
+    ]
+
+
+def _hopper_mxfp4(problem: Problem, rows: float) -> Ladder:
+    """Decoding is bound by instructions, and one warp issues few: the fewer the rows, the fewer each gets."""
+    wide = (math.inf, Tile(128, 128, 64, 8, 4, widths=3, registers=128))
+    if rows < 192 and problem.k > 4096:
+        return [(5, Tile(8, 16, 512, 1, 5 if rows < 64 else 3)), (96, Tile(32, 64, 256, 4, 3, widths=2)), wide]
+    few = Tile(8, 16, 512, 1, 3) if rows < 96 else Tile(8, 32, 512 if problem.k > 2048 else 256, 2, 3)
+    return [
+        (2 if rows < (400 if problem.k >= 2048 else 320) else 0, few),
+        (2 if rows > 512 else 0, Tile(8, 64, 128, 2, 3)),  # more of these fit a processor than of the next
+        (5, Tile(16, 64, 128, 2, 3, widths=2)),
+        (24, Tile(32, 128, 128, 4, 3, widths=2, registers=128)),
+        (112, Tile(64, 128, 128, 4, 3, widths=3, registers=168)),
+        wide,
     ]
 
 
@@ -112,12 +136,16 @@ def _portable(problem: Problem) -> Ladder:
     ]
 
 
-def _shared_bytes(problem: Problem, tile: Tile) -> float:
-    """An estimate, to keep the tuner from the hopeless; the compiler has the last word."""
+def _step_bytes(problem: Problem, tile: Tile) -> float:
     token_bytes = 1 if problem.fp8 else 2
     weight_bytes = 17 / 32 if problem.format is Format.MXFP4 else token_bytes
-    step = tile.depth * (tile.tokens * token_bytes + tile.outputs * weight_bytes)
-    return step * (tile.stages - (not problem.target.hopper)) + tile.persistent * tile.tokens * tile.outputs
+    return tile.depth * (tile.tokens * token_bytes + tile.outputs * weight_bytes)
+
+
+def _shared_bytes(problem: Problem, tile: Tile) -> float:
+    """An estimate, to keep the tuner from the hopeless; the compiler has the last word."""
+    buffers = tile.stages - (not problem.target.hopper)
+    return buffers * _step_bytes(problem, tile) + tile.persistent * tile.tokens * tile.outputs
 
 
 def refusal(problem: Problem, tile: Tile) -> str | None:

@@ -10,7 +10,7 @@ from rtp_llm_mori.kernels import tiles
 from tests.kernels.layers import CPU, Layer
 
 # Hidden, intermediate, local experts: DeepSeek-V3, Qwen3-30B-A3B, gpt-oss-120b, Mixtral, Granite.
-SHAPES = ((7168, 2048, 32), (2048, 768, 128), (2880, 2880, 16), (4096, 14336, 1), (1024, 512, 32))
+SHAPES = ((7168, 2048, 32), (2048, 768, 128), (2880, 2880, 16), (4096, 14336, 4), (1024, 512, 32))
 
 
 def compile_instead_of_launching(arch):
@@ -38,7 +38,9 @@ def default_tiles(problem):
     found = set()
     for hidden, inner, experts in SHAPES:
         n, k = (2 * inner, hidden) if problem.gated else (hidden, inner)
-        sized = problem._replace(processors=304, experts=experts, n=n, k=k + -k % problem.panel)
+        sized = problem._replace(
+            processors=132 if problem.target.hopper else 304, experts=experts, n=n, k=k + -k % problem.panel
+        )
         found |= {tiles.choose(sized, 2**power) for power in range(20)}
     return found
 
