@@ -102,11 +102,9 @@ class FusedMoeFactory:
 
     def drain(self) -> None:
         """Serve the other ranks' steps, each through all layers in order, until all are draining."""
-        busy = True
-        while busy:
-            with self.step(0) as plan:
-                busy = plan.rounds > 0
-                for layer in self.layers if busy else ():
+        while plan := self._steps.plan_for_others():
+            with self._steps.running(plan):
+                for layer in self.layers if plan.rounds else ():
                     layer.idle()
 
     def warmup(self) -> None:
@@ -128,7 +126,7 @@ class FusedMoeFactory:
             self._steps.watchdog.stop()
         for router in self._routers.values():
             router.close()
-        self.peers.leave("it was closed")
+        self.peers.close("it was closed")
 
     def __enter__(self) -> "FusedMoeFactory":
         return self

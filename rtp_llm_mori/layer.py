@@ -61,6 +61,7 @@ class FusedMoe(nn.Module):
 
     def warmup(self) -> None:
         """Compile every kernel that any batch could need. It involves no other rank."""
+        self._steps.peers.check_open()
         with torch.cuda.device(self._gpu):
             if self.strategy.wire:
                 self.strategy.wire.warmup()
@@ -75,11 +76,15 @@ class FusedMoe(nn.Module):
         if not refusal and x.shape[0] > (room := plan.tokens_per_rank * self._tp_size):
             refusal = ValueError(f"hidden_states has {len(x)} tokens and the step has room for {room}; open it for all")
         self._steps.enter_layer(self.index, refusal)
-        with torch.cuda.device(self._gpu):
-            if not refusal:
-                return self._compute(plan, x, weights, ids)
-            nothing = self._compute(plan, *self._no_tokens())
-        return torch.full_like(x, torch.nan) if isinstance(x, Tensor) and x.is_floating_point() else nothing
+        try:
+            with torch.cuda.device(self._gpu):
+                out = self._compute(plan, *(self._no_tokens() if refusal else (x, weights, ids)))
+        except BaseException as error:
+            # A round may be half done, so the next would meet its leftovers, even if the host catches this.
+            if self._steps.peers.size > 1 or self.router.can_stall:
+                self._steps.abandon(error)
+            raise
+        return torch.full_like(x, torch.nan) if refusal and isinstance(x, Tensor) and x.is_floating_point() else out
 
     def _compute(self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         if self.fake_balance is not None:

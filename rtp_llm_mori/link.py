@@ -1,5 +1,7 @@
 """The two collectives that this package needs, on a connection of its own."""
 
+import ctypes
+import gc
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +18,7 @@ class Link:
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout_s: float) -> None:
-        self.rank, self.size = rank, size
+        self.size, self._captured = size, False
         backend = dist.ProcessGroupGloo if device.type == "cpu" else dist.ProcessGroupNCCL
         self._backend: Any = backend(store, rank, size, timedelta(seconds=timeout_s))  # type: ignore[call-overload]
         # NCCL connects on first use, which must not fall inside a graph capture.
@@ -25,6 +27,7 @@ class Link:
     def all_gather(self, part: Tensor) -> Tensor:
         """Every rank's contiguous `part`, joined along the first axis."""
         whole = part.new_empty(self.size * len(part), *part.shape[1:])
+        self._captured |= part.is_cuda and is_capturing()  # every round begins with this
         self._backend._allgather_base(_bytes(whole), _bytes(part)).wait()
         return whole
 
@@ -35,10 +38,24 @@ class Link:
         return swapped
 
     def close(self) -> None:
-        """Never waits for a peer."""
-        if self._backend is not None:
-            self._backend.abort()
-            self._backend = None
+        """Never waits, for a peer or for a graph."""
+        backend, self._backend = self._backend, None
+        if backend is None:
+            return
+        if self._captured and _any_graph_lives():
+            # NCCL's abort, and so its destructor, waits until every graph that uses the communicator is gone.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+        else:
+            backend.abort()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _any_graph_lives() -> bool:
+    gc.collect()
+    return any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -3,16 +3,20 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from rtp_llm_mori.deadline import within
 from rtp_llm_mori.link import Link
 
 _CPU = torch.device("cpu")
 _FRAME = 128  # bytes; a step's message fits, so it costs one collective
 _LENGTH = 4
+# The store may live in a rank that has stopped, and would then keep a caller for the host's own timeout.
+_STORE_S = 1.0
 
 
 class PeerError(RuntimeError):
@@ -35,10 +39,12 @@ class Peers:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.ended: str | None = None  # why no more calls are possible
         self._links: list[Link] = []
+        self._store: Any = None
         if group is not None and self.size > 1:
             store = group.get_group_store()
             # The nth factory on a group meets the other ranks' nth, and none of an earlier one's keys.
-            generation = store.add(f"rtp_llm_mori/factories/{self.rank}", 1)
+            with self.talking("connecting"):
+                generation = within(timeout_s, partial(store.add, f"rtp_llm_mori/factories/{self.rank}", 1))
             self._store = dist.PrefixStore(f"rtp_llm_mori/{generation}", store)
             self._control = self.connect(_CPU)
 
@@ -46,8 +52,9 @@ class Peers:
         """A new link among `ranks`, all by default. Every rank connects equally often."""
         ranks = ranks or range(self.size)
         store = dist.PrefixStore(f"link/{len(self._links)}/{ranks.start}", self._store)
+        link = partial(Link, store, ranks.index(self.rank), len(ranks), device, self.timeout_s)
         with self.talking("connecting"):
-            self._links.append(Link(store, ranks.index(self.rank), len(ranks), device, self.timeout_s))
+            self._links.append(within(self.timeout_s + _STORE_S, link, device))
         return self._links[-1]
 
     def exchange(self, topic: str, value: Any = None, error: Exception | None = None) -> list[Any]:
@@ -89,8 +96,10 @@ class Peers:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            cause = self._farewells() or f"a rank died, or was silent for timeout_s ({self.timeout_s:g} s)"
-            self.leave(f"lost contact while {doing}: {cause}")
+            lost = f"lost contact while {doing}"
+            silence = f"{lost}: a rank died, or was silent for timeout_s ({self.timeout_s:g} s)"
+            earlier = self._say_farewell(silence)
+            self.close(f"{lost}: {earlier}" if earlier else silence)
             raise PeerError(self.ended) from error
 
     def check_open(self) -> None:
@@ -98,22 +107,24 @@ class Peers:
             raise RuntimeError(f"this FusedMoeFactory cannot be used any more ({self.ended}); build a new one")
 
     def leave(self, reason: str) -> None:
-        """Drop every link, so that no peer waits for this rank, and leave them the reason."""
-        if self.ended:
-            return
-        self.ended = reason
-        if self.size > 1:
-            with suppress(dist.DistError):  # the store may have died with its rank
-                self._store.compare_set("farewell", "", f"rank {self.rank} left: {reason}")
+        """Close while the others may not expect it, and leave them the reason."""
+        if not self.ended:
+            self._say_farewell(reason)
+            self.close(reason)
+
+    def close(self, reason: str) -> None:
+        """Drop every link, so that no peer waits for this rank."""
+        self.ended = self.ended or reason
         for link in self._links:
             link.close()
 
-    def _farewells(self) -> str | None:
-        """The first rank to leave knows the cause; the others only followed."""
-        with suppress(dist.DistError):
-            if self._store.check(["farewell"]):
-                return self._store.get("farewell").decode()
-        return None
+    def _say_farewell(self, reason: str) -> str | None:
+        """Returns another rank's, if that came first: the first to leave knows the cause, and the others follow."""
+        mine = first = f"rank {self.rank} left: {reason}"
+        if self._store is not None:
+            with suppress(RuntimeError):  # the store may have gone with its rank
+                first = within(_STORE_S, partial(self._store.compare_set, "farewell", "", mine)).decode()
+        return None if first == mine else first
 
     def _gather(self, topic: str, message: Any) -> list[Any]:
         if self.size == 1:

@@ -1,16 +1,18 @@
 """A step: one plan that all ranks share for a run of layer calls, and the errors found during it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from numbers import Integral
-
-import torch
+from typing import TypeGuard
 
 from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.faults import Faults
+from rtp_llm_mori.link import is_capturing
 from rtp_llm_mori.peers import PeerError, Peers, describe
 from rtp_llm_mori.plan import Plan, make_plan
 from rtp_llm_mori.watchdog import Watchdog
+
+_STEP = "a step"
 
 
 class Steps:
@@ -34,7 +36,7 @@ class Steps:
         self._check_can_open()
         if self.peers.size == 1 and not refusal:
             return make_plan((num_tokens,), self._chunk_size)
-        if self.peers.size > 1 and _is_capturing():
+        if self.peers.size > 1 and is_capturing():
             raise RuntimeError(
                 "ranks cannot agree inside a graph; open `with factory.step(num_tokens) as plan:` around "
                 "the capture and around each replay, and key graphs by the plan"
@@ -43,23 +45,29 @@ class Steps:
 
     def plan_step(self, num_tokens: int | None, counts: Sequence[int] | None) -> Plan:
         if counts is None:
-            if isinstance(num_tokens, Integral) and num_tokens >= 0:
-                return self.agree("a step", int(num_tokens))
-            return self.agree("a step", 0, ValueError(f"num_tokens is {num_tokens!r}; pass a count from 0, or counts"))
+            if _is_count(num_tokens):
+                return self.agree(_STEP, int(num_tokens))
+            return self.agree(_STEP, 0, ValueError(f"num_tokens is {num_tokens!r}; pass an int from 0, or counts"))
         self._check_can_open()
-        if len(counts) != self.peers.size or not all(isinstance(count, Integral) and count >= 0 for count in counts):
-            error = ValueError(f"counts is {counts!r}; pass a count from 0 for each of the {self.peers.size} ranks")
+        if not isinstance(counts, Sized) or len(counts) != self.peers.size or not all(map(_is_count, counts)):
+            error = ValueError(f"counts is {counts!r}; pass a list of {self.peers.size} ints from 0, one for each rank")
             self._desert(error)  # they may have gone ahead, on a plan that this rank cannot know
             raise error
         plan = self._plan_for([int(count) for count in counts])
         self._plans = hash((self._plans, plan))
         return plan
 
+    def plan_for_others(self) -> Plan | None:
+        """The next step of a rank that has no more work, or None once no rank has any."""
+        self._check_can_open()
+        counts = self._exchange(_STEP, None, None)
+        return None if set(counts) == {None} else self._plan_for(counts)
+
     @contextmanager
     def running(self, plan: Plan) -> Iterator[Plan]:
         self.plan = plan
         # A step that is captured whole runs nothing now, and its replays would report a stale number.
-        watchdog = None if self.watchdog is None or _is_capturing() else self.watchdog
+        watchdog = None if self.watchdog is None or is_capturing() else self.watchdog
         if watchdog:
             watchdog.begin_step()
         try:
@@ -70,8 +78,8 @@ class Steps:
         finally:
             refusal, self._refusal, self.plan = self._refusal, None, None
             calls, self._calls = self._calls, []
-        if watchdog:
-            watchdog.end_step()
+            if watchdog:
+                watchdog.end_step()
         self._order = hash((self._order, *calls)) if calls and self._order is not None else None
         if error_found := refusal or self._device_error():
             if self.peers.size > 1:
@@ -111,7 +119,7 @@ class Steps:
         if self.plan is not None:
             raise RuntimeError("a step is already open; steps do not nest")
 
-    def _exchange(self, topic: str, num_tokens: int, refusal: Exception | None) -> list[int]:
+    def _exchange(self, topic: str, num_tokens: int | None, refusal: Exception | None) -> list[int | None]:
         mine, error = (num_tokens, self._plans, self._order), refusal or self._untold
         self._plans, self._order, self._untold = 0, 0, None
         counts, plans, orders = zip(*self.peers.exchange(topic, mine, error), strict=True)
@@ -121,8 +129,8 @@ class Steps:
             raise PeerError("ranks called the layers in a different order, so the last step's results are wrong")
         return list(counts)
 
-    def _plan_for(self, counts: Sequence[int]) -> Plan:
-        tp_size = self._tp_size
+    def _plan_for(self, held: Sequence[int | None]) -> Plan:
+        counts, tp_size = [count or 0 for count in held], self._tp_size
         if any(count != counts[rank - rank % tp_size] for rank, count in enumerate(counts)):
             raise ValueError(f"ranks hold {counts} tokens; with tp_size {tp_size}, each group must hold the same ones")
         return make_plan(tuple(-(-count // tp_size) for count in counts), self._chunk_size)
@@ -132,5 +140,5 @@ class Steps:
         return ValueError(message) if message else None
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def _is_count(value: object) -> TypeGuard[int]:
+    return isinstance(value, Integral) and int(value) >= 0

@@ -25,7 +25,7 @@ class Watchdog:
         self._started = 0
         self._layer: int | None = None
         self._last_progress = time.monotonic()
-        self._stopped = threading.Event()
+        self._stopping, self._wake = False, threading.Event()
         threading.Thread(target=self._watch, name="rtp_llm_mori watchdog", daemon=True).start()
 
     def begin_step(self) -> None:
@@ -39,11 +39,15 @@ class Watchdog:
         self._finished.copy_(self._on_device.fill_(self._started), non_blocking=True)
 
     def stop(self) -> None:
-        self._stopped.set()
+        """It first sees the steps already begun to their end: a host may catch an error and wait for the device."""
+        self._stopping = True
+        self._wake.set()
 
     def _watch(self) -> None:
         finished, seen = self._finished.numpy(), 0
-        while not self._stopped.wait(min(1.0, self._timeout_s / 10)):
+        while not self._stopping or seen < self._started:
+            if self._wake.wait(min(1.0, self._timeout_s / 10)):
+                self._wake.clear()
             if finished[0] != seen:
                 seen, self._last_progress = int(finished[0]), time.monotonic()
             if seen < self._started and time.monotonic() - self._last_progress > self._timeout_s:

@@ -160,11 +160,17 @@ def test_a_step_refuses_more_tokens_than_it_planned_and_does_not_nest():
         pass
 
 
+@pytest.mark.parametrize("counts", [3, [1, 1], [-1], [1.0], torch.tensor([1])], ids=repr)
+def test_counts_that_are_not_one_int_a_rank_are_named(counts):
+    with pytest.raises(ValueError, match="pass a list of 1 ints"), FusedMoeFactory(CONFIG).step(counts=counts):
+        pass
+
+
 def test_closing_twice_is_fine_and_use_after_closing_raises():
     with FusedMoeFactory(CONFIG) as factory:
         moe = factory.create(random_weights(CONFIG))
     factory.close()
-    for use in (lambda: moe(*random_batch(CONFIG, 1)), lambda: factory.create(random_weights(CONFIG))):
+    for use in (lambda: moe(*random_batch(CONFIG, 1)), lambda: factory.create(random_weights(CONFIG)), moe.warmup):
         with pytest.raises(RuntimeError, match="it was closed"):
             use()
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -112,6 +113,28 @@ def ranks_that_finish_early():
     factory.close()
 
 
+def an_empty_step_while_the_others_drain():
+    factory, moe = build()
+    if culprit():
+        with factory.step(0):
+            moe.idle()
+        with factory.step(5):
+            assert is_right(moe(*BATCH))
+    factory.drain()
+    factory.close()
+
+
+def an_error_in_a_round_that_the_host_catches():
+    factory, moe = build()
+    if culprit():
+        moe.executor.run = mock.Mock(side_effect=ValueError("the kernel broke"))
+    with factory.step(5):
+        with told_about("the kernel broke"):
+            moe(*BATCH)
+        with pytest.raises(RuntimeError, match="cannot be used any more"):
+            moe(*BATCH)
+
+
 def a_host_error_on_one_rank():
     factory, moe = build()
     with told_about("the host broke"), factory.step(5):
@@ -146,6 +169,8 @@ def groups_within_the_world():
         different_layer_order,
         different_counts,
         ranks_that_finish_early,
+        an_empty_step_while_the_others_drain,
+        an_error_in_a_round_that_the_host_catches,
         a_host_error_on_one_rank,
         one_rank_closes_early,
         groups_within_the_world,
@@ -155,11 +180,22 @@ def test_every_rank_learns_of_it_and_none_hangs(scenario):
     run_ranks(3, scenario, deadline_s=25)
 
 
+def move_the_store_into_the_culprit():
+    """As it lives in rank 0 of a job that starts from MASTER_ADDR. Its own timeout is five minutes."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if culprit() else None
+    port = [store and store.port]
+    dist.broadcast_object_list(port, 1)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store or dist.TCPStore("127.0.0.1", *port), rank=rank, world_size=size)
+
+
 def lose_a_rank(how, when):
     def strike(*_):
         os.kill(os.getpid(), how)
         time.sleep(60)
 
+    move_the_store_into_the_culprit()
     dist.barrier()
     with pytest.raises(PeerError, match="lost contact"):
         if when == "at start-up" and culprit():

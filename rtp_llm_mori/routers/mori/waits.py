@@ -4,20 +4,16 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import torch
 
+from rtp_llm_mori.deadline import Overdue, within
 from rtp_llm_mori.peers import PeerError, Peers, describe
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-
-def selected(device: torch.device) -> torch.cuda.device:
-    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def synchronize(device: torch.device) -> None:
@@ -25,26 +21,15 @@ def synchronize(device: torch.device) -> None:
 
 
 def in_time(doing: str, work: Callable[[], T], device: torch.device, peers: Peers) -> T:
-    """Run `work` on a daemon thread, which can be left behind. Any failure ends the factory."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            with selected(device):
-                outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="rtp_llm_mori start-up", daemon=True)
+    """Run `work` for at most `timeout_s`. Any failure ends the factory."""
     try:
-        thread.start()
-        thread.join(peers.timeout_s)
-        if not outcome.done():
-            raise PeerError(
-                f"{doing} did not finish in timeout_s ({peers.timeout_s:g} s): a rank has died or stopped, or is not "
-                "building a MoRI layer; every process of the job must, whichever group it is in"
-            )
-        return outcome.result()
+        return within(peers.timeout_s, work, device)
+    except Overdue:
+        peers.leave(late := f"{doing} did not finish in timeout_s ({peers.timeout_s:g} s)")
+        raise PeerError(
+            f"{late}: a rank has died or stopped, or is not building a MoRI layer; "
+            "every process of the job must, whichever group it is in"
+        ) from None
     except BaseException as error:
         peers.leave(describe(error))  # the other ranks are inside MoRI, where no exchange reaches them
         raise

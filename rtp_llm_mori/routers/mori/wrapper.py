@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from rtp_llm_mori.deadline import selected
 from rtp_llm_mori.peers import Peers
 from rtp_llm_mori.routers.mori import library
 from rtp_llm_mori.routers.mori.buffers import MIB, Buffers
 from rtp_llm_mori.routers.mori.geometry import MODE_VARIABLE
-from rtp_llm_mori.routers.mori.waits import ExitGuard, in_time, selected, synchronize
+from rtp_llm_mori.routers.mori.waits import ExitGuard, in_time, synchronize
 
 _log = logging.getLogger(__name__)
 
