@@ -35,16 +35,20 @@ def test_it_sees_only_the_rows_that_can_arrive_and_writes_straight_into_moris_bu
     run_ranks(2, what_the_executor_sees)
 
 
-def with_different_counts(machine):
+def with_different_counts(machine, format):
     double.install(**machine)
     factory = FusedMoeFactory(small_config(max_tokens_per_rank=16))
-    layer, tokens = Layer(factory), (1, 16)[dist.get_rank()]
-    x, weights, ids = layer.batch(tokens)
-    step = factory.step(counts=[tokens] * 2)
-    with pytest.raises((ValueError, PeerError), match="more rows arrived"), factory, step:
-        layer.moe(x, weights, torch.zeros_like(ids))
+    layer, tokens = Layer(factory, format), (1, 16)[dist.get_rank()]
+    x, weights, ids = layer.batch(16)
+    layer.moe(x, weights, torch.zeros_like(ids))  # it leaves results that look valid in rank 0's buffer
+    ids[:], ids[::2] = 7, 0
+    x, weights, ids = x[:tokens], weights[:tokens], ids[:tokens]
+    with pytest.raises((ValueError, PeerError), match="more rows arrived"), factory, factory.step(counts=[tokens] * 2):
+        out = layer.moe(x, weights, ids)
+    assert out[::2].isnan().all() and layer.is_right((x[1::2], weights[1::2], ids[1::2]), out[1::2])
 
 
+@pytest.mark.parametrize("format", ["bf16", "fp16"])
 @pytest.mark.parametrize("machine", [{}, {"ranks_per_node": 1}], ids=["one node", "two nodes"])
-def test_more_rows_than_the_plan_allows_is_an_error_on_every_rank(machine):
-    run_ranks(2, with_different_counts, machine)
+def test_more_rows_than_the_plan_allows_is_nan_for_each_of_them_and_an_error_on_every_rank(machine, format):
+    run_ranks(2, with_different_counts, machine, format)

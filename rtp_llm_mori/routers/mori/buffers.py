@@ -79,11 +79,11 @@ class Buffers:
 
     @property
     def private_bytes(self) -> int:
-        """Outside the heap: MoRI's five slot maps, and results that cannot be written straight to its buffer."""
+        """Outside the heap: MoRI's five slot maps, our marks, and results that cannot go straight to its buffer."""
         case = self.case
         element = self.combine_dtype.itemsize * (self.nodes > 1)
         element += case.dtype.itemsize * (case.dtype != self.combine_dtype)
-        each_row = 20 * case.placement.most_per_rank + element * case.config.hidden_size
+        each_row = 20 * case.placement.most_per_rank + 8 * case.config.moe_k + element * case.config.hidden_size
         return case.placement.ep_size * self.capacity * each_row
 
     def op_config(self) -> Any:

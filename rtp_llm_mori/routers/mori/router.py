@@ -33,6 +33,7 @@ class _Round(NamedTuple):
     rows: Rows
     results: Tensor
     summands: Tensor  # the results as combine takes them: the same memory, unless they must be widened
+    marks: Tensor  # for every row of MoRI's buffer: 0, or NaN where the executor does not see it
 
 
 @dataclass
@@ -110,14 +111,15 @@ class MoriRouter(Router):
         summands = handle.round.summands
         if self._widens:
             summands.copy_(handle.results)
-        sums, _ = self._op.combine(summands, None, handle.ids, **handle.round.combine)
+        # Combine sums its `weights` beside the results, so a token learns if a row of it lay past a peer's bound.
+        sums, _ = self._op.combine(summands, handle.round.marks, handle.ids, **handle.round.combine)
         if tokens := handle.out.shape[0]:
-            handle.out.copy_(sums[:tokens])
+            torch.add(sums[:tokens], self._summed_marks[:tokens], out=handle.out)
 
     def close(self) -> None:
         self._rounds.clear()
         self._private.clear()
-        del self._arrivals, self._registered
+        del self._arrivals, self._registered, self._marks, self._summed_marks
         HEAP.release(self.peers, self.case.hardware.device)
 
     def _first_round(self) -> None:
@@ -132,8 +134,10 @@ class MoriRouter(Router):
         dtype = torch.uint8 if is_mxfp4 else self._carrier if buffers.wire else self.case.dtype
         self._arrivals = Rows(x.view(dtype), weights, arrived_ids, scale, count)
         self._registered = self._op.get_registered_combine_input_buffer(buffers.combine_dtype)
+        self._marks = torch.cat([torch.zeros_like(weights), torch.full_like(weights, torch.nan)])
         planned = self._plan_round(1)
-        self._op.combine(planned.summands, None, ids, **planned.combine)
+        _, summed = self._op.combine(planned.summands, planned.marks, ids, **planned.combine)
+        self._summed_marks = summed.view(buffers.combine_dtype)[:, -1:]  # a float32's upper half is its bfloat16
         synchronize(device)
 
     def _plan_round(self, size: int) -> _Round:
@@ -144,7 +148,8 @@ class MoriRouter(Router):
         summands = self._registered if combine.zero_copy else self._private_rows(self.buffers.combine_dtype)
         results = self._private_rows(self.case.dtype) if self._widens else summands
         combining = combine.keywords() | {"use_external_inp_buf": int(not combine.zero_copy)}
-        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], summands[:bound])
+        marks = self._marks[len(x) - len(rows.x) :][: len(x)]
+        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], summands[:bound], marks)
         return self._rounds.setdefault(size, planned)
 
     def _private_rows(self, dtype: torch.dtype) -> Tensor:

@@ -104,12 +104,15 @@ def combine(handle, args, dtype, zero_copy):
     require(
         {
             "the input is MoRI's own buffer exactly when combine is zero-copy": own_buffer == zero_copy,
-            "weights are left out, since combine would not apply them": not args.weights,
             "combine gets the ids that dispatch got": not handle.across_nodes or (args.id_rows == flight.ids).all(),
         }
     )
     if not zero_copy:
         _rows(handle, "combine_in", me, args.row_bytes)[:count] = _read(args.x, count, args.row_bytes)
+    # Weights are never applied. They are summed like the results, and returned beside them.
+    route = 4 * config.num_experts_per_token
+    _rows(handle, "weights_in", me, route)[:count] = _read(args.weights, count, route) if args.weights else POISON
+    handle.buffer("weights_out", me)[: handle.tokens_combined * route] = POISON
     # Past the barrier, peers may overwrite what arrived. Ids and weights stay, and look valid.
     _rows(handle, "dispatch_out", me, flight.row_bytes)[:count] = POISON
     out = _rows(handle, "combine_out", me, args.row_bytes)
@@ -126,11 +129,15 @@ def combine(handle, args, dtype, zero_copy):
     # Sums run in float32. Across nodes, each node's is rounded before it travels.
     per_node = config.gpu_per_node if handle.across_nodes else config.world_size
     sums = torch.zeros(config.world_size // per_node, args.tokens, args.width)
+    weights = np.zeros((args.tokens, config.num_experts_per_token), np.float32)
     for peer, (first, tokens) in sorted(flight.sent.items()):
         if len(tokens):
+            weights[tokens] += _rows(handle, "weights_in", peer, route)[first : first + len(tokens)].view(np.float32)
             results = _rows(handle, "combine_in", peer, args.row_bytes)[first : first + len(tokens)]
             sums[peer // per_node, tokens] += torch.from_numpy(results).view(dtype)
     out[: args.tokens] = sums.to(dtype).float().sum(0).to(dtype).view(torch.uint8).numpy()
+    if args.weights:
+        _rows(handle, "weights_out", me, route)[: args.tokens] = weights.view(np.uint8)
 
 
 def _read(address, rows, row_bytes):
