@@ -1,7 +1,7 @@
 """Choosing a router and an executor, with the reason for every one passed over."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
 from itertools import product
@@ -13,6 +13,7 @@ from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
 from rtp_llm_mori.executors.triton import TritonExperts
+from rtp_llm_mori.formats import Format
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
@@ -34,10 +35,18 @@ EXECUTORS: tuple[type[Executor], ...] = (
     TritonExperts,
     TorchExperts,
 )
+# What RTP-LLM calls a router on weights of these formats. The first row that fits counts.
+_MORI_NORMAL = (MoriEpIntranodeRouter, MoriEpInternodeRouter)
+NAMES: tuple[tuple[str, tuple[type[Router], ...], tuple[Format, ...]], ...] = (
+    ("MoriEpFp4Strategy", _MORI_NORMAL, (Format.MXFP4,)),
+    ("RocmEpNormalStrategy", _MORI_NORMAL, tuple(Format)),
+    ("RocmEpLowLatencyStrategy", (MoriEpLowLatencyRouter,), tuple(Format)),
+)
 
 
 @dataclass(frozen=True)
 class Strategy:
+    name: str | None  # RTP-LLM's, where it has one
     router: type[Router]
     executor: type[Executor]
     wire: Wire | None
@@ -51,8 +60,12 @@ class Strategy:
     def pair(self) -> tuple[str, str]:
         return self.router.name, self.executor.name
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self})" if self.name else str(self)
+
     def explain(self) -> str:
-        return "\n  ".join([str(self), *self.refusals])
+        return "\n  ".join([self.title, *self.refusals])
 
 
 def check_libraries(config: MoeConfig) -> None:
@@ -81,8 +94,24 @@ def usable_strategies(case: Case) -> list[Strategy]:
     return strategies
 
 
+def runnable_cases(case: Case) -> list[Case]:
+    """One for each pair that would run if asked for by name, which more accept than would be chosen."""
+    config = case.config
+    routers, executors = (
+        _allowed(config.router, router_verdicts(case)),
+        _allowed(config.executor, executor_verdicts(case)),
+    )
+    names = dict.fromkeys((router.name, executor.name) for router, executor in product(routers, executors))
+    named = (replace(case, config=config.replace(router=router, executor=executor)) for router, executor in names)
+    return list(filter(usable_strategies, named))
+
+
+def _allowed(asked: str, verdicts: dict[Part, str | None]) -> dict[Part, str | None]:
+    return {part: reason for part, reason in verdicts.items() if asked.lower() in ("auto", part.name)}
+
+
 def _accepting(asked: str, verdicts: dict[Part, str | None]) -> list[Part]:
-    return [part for part, reason in verdicts.items() if reason is None and asked.lower() in ("auto", part.name)]
+    return [part for part, reason in _allowed(asked, verdicts).items() if reason is None]
 
 
 def _paired(case: Case, router: type[Router], executor: type[Executor], refusals: tuple[str, ...]) -> Strategy:
@@ -93,7 +122,8 @@ def _paired(case: Case, router: type[Router], executor: type[Executor], refusals
             f"{needed / 2**30:.1f} GiB of buffers, and the card has {card / 2**30:.1f} GiB; lower it"
         )
     wire = Wire.choose(case, executor.input_quantization(case))
-    return Strategy(router, executor, wire, refusals)
+    name = next((name for name, routers, formats in NAMES if router in routers and case.format in formats), None)
+    return Strategy(name, router, executor, wire, refusals)
 
 
 def router_verdicts(case: Case) -> dict[type[Router], str | None]:
@@ -126,9 +156,8 @@ def _plugins(kind: str) -> tuple[Any, ...]:
 
 def _first(kind: str, asked: str, verdicts: dict[Part, str | None]) -> tuple[Part, list[str]]:
     refusals: list[str] = []
-    for part, reason in verdicts.items():
-        if asked.lower() in ("auto", part.name):
-            if reason is None:
-                return part, refusals
-            refusals.append(f"{part.__name__} declines: {reason}")
+    for part, reason in _allowed(asked, verdicts).items():
+        if reason is None:
+            return part, refusals
+        refusals.append(f"{part.__name__} declines: {reason}")
     raise ValueError("\n  ".join([f"no {kind} can run this layer:", *refusals]))

@@ -16,7 +16,7 @@ from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.formats import Format
 from rtp_llm_mori.reference import RandomLayer
-from rtp_llm_mori.strategy import choose
+from rtp_llm_mori.strategy import choose, runnable_cases
 from rtp_llm_mori.versions import libraries
 
 CAPACITIES = (256, 64, 32, 1)
@@ -72,20 +72,20 @@ def _random_cases(options: dict[str, Any], formats: Sequence[Format], device: to
 
 
 def _try_pairs(case: Case, capacities: Sequence[int], report: Report, narrator: Narrator) -> None:
+    pairs = runnable_cases(case)
     # A pair that only some ranks can use would leave them waiting for the others.
-    everyone = from_all_ranks(survey.usable_pairs(case))
+    everyone = from_all_ranks([f"{pair.config.router} + {pair.config.executor}" for pair in pairs])
     if len(set(map(tuple, everyone))) > 1:
-        usable = "; ".join(f"rank {rank} can use {pairs}" for rank, pairs in enumerate(everyone))
+        usable = "; ".join(f"rank {rank} can use {theirs}" for rank, theirs in enumerate(everyone))
         raise ValueError(f"ranks differ in cards or libraries: for {case.format.value}, {usable}")
-    if not everyone[0]:
+    if not pairs:
         return
     layer = RandomLayer(case.config, case.format, case.hardware.device, case.has_bias)
     trials = Trials(layer, case.placement, capacities)
-    for router, executor in everyone[0]:
-        config = case.config.replace(router=router, executor=executor)
-        narrator.say(f"  {case.format.value} on {choose(replace(case, config=config))}", end="")
+    for pair in pairs:
+        narrator.say(f"  {case.format.value} on {choose(pair)}", end="")
         for capacity in capacities:
             narrator.say(f" | {capacity}: ", end="")
-            report.trials.append(trials.run(replace(case, config=config.replace(max_tokens_per_rank=capacity))))
+            report.trials.append(trials.run(replace(pair, config=pair.config.replace(max_tokens_per_rank=capacity))))
             narrator.outcome(report.trials[-1])
         narrator.say()

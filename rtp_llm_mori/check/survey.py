@@ -3,9 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 from rtp_llm_mori.case import Case
@@ -36,7 +34,7 @@ class Verdicts:
     def of(cls, case: Case) -> "Verdicts":
         parts = _said(case, "router", router_verdicts) | _said(case, "executor", executor_verdicts)
         try:
-            return cls(case.format.value, str(choose(case)), parts)
+            return cls(case.format.value, choose(case).title, parts)
         except ValueError as error:
             return cls(case.format.value, str(error), parts)
 
@@ -44,18 +42,6 @@ class Verdicts:
 def environment() -> dict[str, str]:
     """The variables that change what MoRI and AITER do."""
     return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(("MORI_", "AITER_"))}
-
-
-def usable_pairs(case: Case) -> list[tuple[str, str]]:
-    """The router and executor names that would run if asked for, among those that the options allow."""
-    config = case.config
-    routers = [part.name for part in router_verdicts(case) if config.router.lower() in ("auto", part.name)]
-    executors = [part.name for part in executor_verdicts(case) if config.executor.lower() in ("auto", part.name)]
-    return [
-        (router, executor)
-        for router, executor in dict.fromkeys(product(routers, executors))
-        if _can_run(replace(case, config=config.replace(router=router, executor=executor)))
-    ]
 
 
 def _said(case: Case, option: str, verdicts: Callable[[Case], Mapping[Any, str | None]]) -> dict[str, str]:
@@ -67,9 +53,3 @@ def _said(case: Case, option: str, verdicts: Callable[[Case], Mapping[Any, str |
             f"declines: {asked}" if asked else f"usable if asked for: {unasked}" if unasked else "usable"
         )
     return said
-
-
-def _can_run(case: Case) -> bool:
-    with suppress(ValueError):
-        return bool(choose(case))
-    return False

@@ -65,12 +65,15 @@ def chosen_on_gfx950():
     with FusedMoeFactory(config.replace(max_tokens_per_rank=8)) as factory:
         for format in ("mxfp4", "bf16"):
             factory.create(shard(random_weights(config, format), factory.local_experts))
-        return [(type(moe.router).__name__, type(moe.executor).__name__) for moe in factory.layers]
+        return [moe.strategy.explain().partition("\n")[0] for moe in factory.layers]
 
 
 @needs_wheel
 def test_gfx950_with_use_mori_ep_pairs_the_mori_router_with_aiter():
-    pairs = [("MoriEpIntranodeRouter", "RocmExpertsFp4PerGroup"), ("MoriEpIntranodeRouter", "RocmExpertsBf16")]
+    pairs = [
+        "MoriEpFp4Strategy (MoriEpIntranodeRouter + RocmExpertsFp4PerGroup, sending mxfp4)",
+        "RocmEpNormalStrategy (MoriEpIntranodeRouter + RocmExpertsBf16)",
+    ]
     assert run_ranks(2, chosen_on_gfx950) == [pairs, pairs]
 
 
