@@ -1,15 +1,25 @@
 import logging
+import sys
 
 import pytest
 import torch
 
 from rtp_llm_mori import MoeConfig
+from tests import ranks
 
 
 def pytest_addoption(parser):
     parser.addoption("--share-gpu", action="store_true", help="put several NCCL ranks on one NVIDIA card")
     parser.addoption("--cases", type=int, default=5, help="random cases for each world of the property test")
     parser.addoption("--require-gpus", action="store_true", help="fail, not skip, where cards are missing")
+
+
+def pytest_collection_finish():
+    """More imports for ranks to share. Not with a GPU, which one of them might open, so that no fork could use it."""
+    if not torch.cuda.device_count():
+        more = ["triton.runtime.interpreter", "torch.distributed.tensor"]  # `assert_close` imports the second
+        more += ["rtp_llm_mori.hosts.transformers"] * ("transformers" in sys.modules)
+        ranks.CONTEXT.set_forkserver_preload([*ranks.PRELOADED, *more])
 
 
 def pytest_runtest_setup(item):

@@ -1,19 +1,23 @@
 """Runs a function on real processes that form a gloo world."""
 
+import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-# Forking from a server that has imported torch starts eight ranks in a tenth of a second.
+# Ranks fork from a server that has imported these, which saves each of them seconds.
+PRELOADED = ["torch", "pytest", "rtp_llm_mori"]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "pytest", "rtp_llm_mori"])
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 @dataclass
@@ -26,6 +30,13 @@ class Outcome:
 def poison_fresh_memory():
     """`torch.empty` then gives NaN and the largest integer, so that reading what nobody wrote shows."""
     torch._C._set_deterministic_algorithms(True, warn_only=True)
+
+
+def interpreting():
+    """Makes Triton kernels that are imported from now on run on this rank's CPU."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    poison_fresh_memory()
+    return torch.device("cpu")
 
 
 def try_ranks(size, function, *args, deadline_s=120, expendable=()):
@@ -70,7 +81,18 @@ def own_gpu():
     return torch.device("cuda", rank % cards)
 
 
+def _let_triton_interpret():
+    """Triton's own library was decorated for the compiler on import, before a rank could set TRITON_INTERPRET."""
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        twin = cache(interpreter.InterpretedFunction)
+        sys.modules["triton"].JITFunction.__call__ = lambda self, *args, **named: twin(self.fn)(*args, **named)
+
+
 def _rank_main(rank, size, folder, environment, function, args):
+    gc.freeze()  # or the first collection would copy every page that the server shares
+    # gloo's reader spins until a sender lets go of its lock, so on few cores it must not preempt the sender.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    _let_triton_interpret()
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)

@@ -1,7 +1,7 @@
 """The router and executor pairs that the shared suite runs on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -11,7 +11,7 @@ from rtp_llm_mori import MoeConfig
 from tests.aiter import cards as aiter
 from tests.mori import rigs as mori
 from tests.mori.double import needs_wheel
-from tests.ranks import own_gpu, poison_fresh_memory
+from tests.ranks import interpreting, own_gpu, poison_fresh_memory
 from tests.reference import FORMATS, tolerance
 
 
@@ -24,75 +24,84 @@ def on_cpu():
 class Rig:
     name: str
     start: Callable[[], torch.device]  # runs first on each rank
-    options: dict = field(default_factory=dict)
+    options: dict
+    sizes: tuple[int, ...]  # of its worlds
     formats: tuple[str, ...] = FORMATS
-    cpu_sizes: tuple[int, ...] = ()
-    gpu_sizes: tuple[int, ...] = ()
     marks: tuple = ()
-    exact: bool = True  # real AITER adds atomically, and its quantisers can turn NaN into a number
+    on_gpu: bool = False
+    nodes: int = 1
+
+    @property
+    def is_aiter(self):
+        return self.options["executor"] == "aiter"
+
+    @property
+    def is_interpreted(self):
+        """Whether Triton's interpreter runs the executor's kernels."""
+        return not self.on_gpu and self.options["executor"] != "torch"
+
+    @property
+    def is_slow(self):
+        """Interpreted GEMMs take most of a second a round."""
+        return self.is_interpreted and not self.is_aiter
+
+    @property
+    def exact(self):
+        """Real AITER adds atomically, and its quantisers can turn NaN into a number."""
+        return not (self.is_aiter and self.on_gpu)
 
     def tolerance(self, format):
-        has_fp4_activations = format == "mxfp4" and self.options.get("executor") == "aiter"
-        return aiter.FP4_TOLERANCE if has_fp4_activations else tolerance(format)
+        return aiter.FP4_TOLERANCE if self.is_aiter and format == "mxfp4" else tolerance(format)
 
     def config(self, **fields):
         shape = {"hidden_size": 256, "intermediate_size": 256, "expert_num": 11, "moe_k": 3}
         return MoeConfig(**shape | self.options | fields)
 
+    def world(self, size):
+        """Values for `rig` and `size`. Test ids hold `ranks2`, `ranks4` and so on, for `-k`."""
+        marks = (*self.marks, *[pytest.mark.gpu(size)] * self.on_gpu)
+        return pytest.param(self, size, id=f"{self.name}-ranks{size}", marks=marks)
 
-MORI = {"use_mori_ep": True, "executor": "torch"}
-LOW_LATENCY = {"router": "mori_low_latency"}
-REAL_MORI = {
-    "options": {"use_mori_ep": True, "executor": "triton"},
-    "formats": ("bf16", "fp16", "mxfp4", "fp8_block", "fp8_channel"),
-    "marks": (mori.needs_real_mori,),
-}
-AITER, MORI_AITER = {"executor": "aiter"}, {"use_mori_ep": True, "executor": "aiter"}
+
+TORCH, TRITON, AITER = ({"executor": name} for name in ("torch", "triton", "aiter"))
+MORI, LOW_LATENCY = {"use_mori_ep": True}, {"use_mori_ep": True, "router": "mori_low_latency"}
+TRITON_FORMATS = ("bf16", "fp16", "mxfp4", "fp8_block", "fp8_channel")
+GFX942, GFX950 = aiter.FORMATS["gfx942"], aiter.FORMATS["gfx950"]
+WHEEL, REAL_MORI, CARDS = (needs_wheel,), (mori.needs_real_mori,), (1, 2, 4, 8)
+GpuRig = partial(Rig, on_gpu=True)
 
 
 def on_real_aiter(arch):
-    common = {"formats": aiter.FORMATS[arch], "exact": False}
-    alone, with_mori = (aiter.needs_real(arch),), (aiter.needs_real(arch), mori.needs_real_mori)
-    halves = mori.on_two_halves_of_a_node
+    formats, marks, halves = aiter.FORMATS[arch], (aiter.needs_real(arch),), mori.on_two_halves_of_a_node
     return [
-        Rig(f"rccl-aiter-{arch}", own_gpu, AITER, gpu_sizes=(1, 2, 4, 8), marks=alone, **common),
-        Rig(f"mori-aiter-{arch}", own_gpu, MORI_AITER, gpu_sizes=(1, 2, 4, 8), marks=with_mori, **common),
-        Rig(f"mori-nodes-aiter-{arch}", halves, MORI_AITER, gpu_sizes=(2, 4, 8), marks=with_mori, **common),
+        GpuRig(f"rccl-aiter-{arch}", own_gpu, AITER, CARDS, formats, marks),
+        GpuRig(f"mori-aiter-{arch}", own_gpu, MORI | AITER, CARDS, formats, marks + REAL_MORI),
+        GpuRig(f"mori-nodes-aiter-{arch}", halves, MORI | AITER, (2, 4, 8), formats, marks + REAL_MORI, nodes=2),
     ]
 
 
-def on_aiter_double(name, start, options, arch, sizes, marks=()):
-    return Rig(name, partial(start, arch), options, aiter.FORMATS[arch], cpu_sizes=sizes, marks=marks)
-
-
 RIGS = [
-    Rig("gloo-torch", on_cpu, cpu_sizes=(1, 2, 3, 4, 8)),
-    Rig(
-        "nccl-triton",
-        own_gpu,
-        {"executor": "triton"},
-        formats=("bf16", "mxfp4", "fp8_block", "fp8_channel"),
-        gpu_sizes=(1, 2, 4, 8),
+    Rig("gloo-torch", on_cpu, TORCH, (1, 2, 3, 4, 8)),
+    Rig("gloo-triton", interpreting, TRITON, (1, 2), TRITON_FORMATS),
+    Rig("gloo-aiter-double", partial(aiter.on_double, "gfx942"), AITER, (1, 2), GFX942),
+    Rig("mori-double-torch", mori.on_the_double, MORI | TORCH, (1, 2, 3, 4, 6, 8), marks=WHEEL),
+    Rig("mori-double-nodes-torch", mori.on_two_double_nodes, MORI | TORCH, (2, 4, 8), marks=WHEEL, nodes=2),
+    Rig("mori-ll-double-torch", mori.on_the_double, LOW_LATENCY | TORCH, (3,), marks=WHEEL),
+    Rig("mori-double-triton", mori.on_the_double_with_triton, MORI | TRITON, (2,), TRITON_FORMATS[:3], WHEEL),
+    Rig("mori-aiter-doubles", aiter.on_both_doubles, MORI | AITER, (2,), GFX950, WHEEL),
+    Rig("mori-nodes-aiter-doubles", aiter.on_two_double_nodes, MORI | AITER, (4,), GFX942, WHEEL, nodes=2),
+    GpuRig("nccl-triton", own_gpu, TRITON, CARDS, ("bf16", "mxfp4", "fp8_block", "fp8_channel")),
+    GpuRig("mori-triton", own_gpu, MORI | TRITON, CARDS, TRITON_FORMATS, REAL_MORI),
+    GpuRig("mori-ll-triton", own_gpu, LOW_LATENCY | TRITON, (2, 8), TRITON_FORMATS, REAL_MORI),
+    GpuRig(
+        "mori-nodes-triton", mori.on_two_halves_of_a_node, MORI | TRITON, (2, 4, 8), TRITON_FORMATS, REAL_MORI, nodes=2
     ),
-    Rig("mori-double-torch", mori.on_the_double, MORI, cpu_sizes=(1, 2, 3, 4, 6, 8), marks=(needs_wheel,)),
-    Rig("mori-double-nodes-torch", mori.on_two_double_nodes, MORI, cpu_sizes=(2, 4, 8), marks=(needs_wheel,)),
-    Rig("mori-ll-double-torch", mori.on_the_double, MORI | LOW_LATENCY, cpu_sizes=(3,), marks=(needs_wheel,)),
-    Rig("mori-ll-triton", own_gpu, gpu_sizes=(2, 8), **REAL_MORI | {"options": LOW_LATENCY | {"executor": "triton"}}),
-    Rig("mori-triton", own_gpu, gpu_sizes=(1, 2, 4, 8), **REAL_MORI),
-    Rig("mori-nodes-triton", mori.on_two_halves_of_a_node, gpu_sizes=(2, 4, 8), **REAL_MORI),
-    on_aiter_double("gloo-aiter-double", aiter.on_double, AITER, "gfx942", (1, 2)),
-    on_aiter_double("mori-aiter-doubles", aiter.on_both_doubles, MORI_AITER, "gfx950", (2,), (needs_wheel,)),
-    on_aiter_double("mori-nodes-aiter-doubles", aiter.on_two_double_nodes, MORI_AITER, "gfx942", (4,), (needs_wheel,)),
     *on_real_aiter("gfx942"),
     *on_real_aiter("gfx950"),
 ]
 
 
-def every_rig(sizes=range(1, 9), cpu=True):
-    """Parametrises `rig` and `size`. Test ids hold `ranks2`, `ranks4` and so on, for `-k`."""
-    cases = [(rig, size, rig.marks) for rig in RIGS for size in rig.cpu_sizes if cpu]
-    cases += [(rig, size, (pytest.mark.gpu(size), *rig.marks)) for rig in RIGS for size in rig.gpu_sizes]
-    return pytest.mark.parametrize(
-        ("rig", "size"),
-        [pytest.param(rig, n, id=f"{rig.name}-ranks{n}", marks=marks) for rig, n, marks in cases if n in sizes],
-    )
+def every_rig(sizes=range(1, 9), cpu=True, slow=False):
+    """Parametrises `rig` and `size`. A test of few rounds can afford the `slow` rigs too."""
+    rigs = (rig for rig in RIGS if (cpu or rig.on_gpu) and (slow or not rig.is_slow))
+    return pytest.mark.parametrize(("rig", "size"), [rig.world(n) for rig in rigs for n in rig.sizes if n in sizes])

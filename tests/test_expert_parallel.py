@@ -29,8 +29,7 @@ def check(config, weights, batch, out, limit):
 
 def any_batches(rig):
     device, config = rig.start(), rig.config(max_tokens_per_rank=8)
-    format = "bf16" if "bf16" in rig.formats else rig.formats[0]
-    weights = [random_weights(config, format, seed=seed) for seed in range(2)]
+    weights = [random_weights(config, seed=seed) for seed in range(2)]
     with FusedMoeFactory(config) as factory:
         layers = [factory.create(shard(each, factory.local_experts, device)) for each in weights]
         calls = []
@@ -43,7 +42,7 @@ def any_batches(rig):
                     calls += [(each, batch, layer(*batch)) for each, layer in zip(weights, layers, strict=True)]
     # Only now, so that an output which is a view of a reused buffer shows.
     for call in calls:
-        check(config, *call, rig.tolerance(format))
+        check(config, *call, rig.tolerance("bf16"))
 
 
 @every_rig()
@@ -68,12 +67,12 @@ def test_one_factory_serves_layers_of_every_format(rig, size):
 
 def one_call(rig, fields, limit):
     device, config = rig.start(), rig.config(**fields)
-    weights, group = random_weights(config, rig.formats[0]), dist.get_rank() // config.tp_size
+    weights, group = random_weights(config), dist.get_rank() // config.tp_size
     with FusedMoeFactory(config) as factory:
         moe = factory.create(shard(weights, factory.local_experts, device))
         for counts in ([11, 0, 4, 1], [1, 1, 1, 1], [0, 0, 0, 0]):
             batch = random_batch(config, counts[group % 4], seed=group, device=device)
-            check(config, weights, batch, moe(*batch), max(limit, rig.tolerance(rig.formats[0])))
+            check(config, weights, batch, moe(*batch), max(limit, rig.tolerance("bf16")))
 
 
 @every_rig(sizes=(2,))
@@ -127,7 +126,7 @@ def test_one_token_cannot_harm_another_and_inputs_stay_as_they_were(rig, size):
 
 def replayed(rig):
     device, config = rig.start(), rig.config(max_tokens_per_rank=8)
-    weights, tokens = random_weights(config, rig.formats[0]), 12 - dist.get_rank()
+    weights, tokens = random_weights(config), 12 - dist.get_rank()
     with FusedMoeFactory(config) as factory:
         moe = factory.create(shard(weights, factory.local_experts, device))
         factory.warmup()
@@ -139,14 +138,13 @@ def replayed(rig):
                 part.copy_(fresh)
             with factory.step(tokens):
                 graph.replay()
-            check(config, weights, batch, out, rig.tolerance(rig.formats[0]))
+            check(config, weights, batch, out, rig.tolerance("bf16"))
         torch.cuda.set_sync_debug_mode("error")
         with factory.step(tokens):
             moe(*batch)
         torch.cuda.set_sync_debug_mode("default")
-        del graph
 
 
 @every_rig(cpu=False)
-def test_a_captured_step_replays_with_new_tokens_and_ids(rig, size):
+def test_a_captured_step_replays_with_new_tokens_and_ids_and_outlives_its_factory(rig, size):
     run_ranks(size, replayed, rig)

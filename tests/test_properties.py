@@ -1,5 +1,6 @@
 """Random layers, batches and worlds against the float64 answer. `--cases N` sets how many each world runs."""
 
+import math
 import random
 
 import pytest
@@ -7,18 +8,16 @@ import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
 from tests.ranks import run_ranks
-from tests.reference import activation_dtype, random_batch, random_weights, reference, shard, tolerance
+from tests.reference import activation_dtype, random_batch, random_weights, reference, shard
 from tests.rigs import RIGS
 
 ACTIVATIONS = next(option.choices for option in MoeConfig.options() if option.name == "activation")
-# Each world size goes to the rigs that can have it. AITER takes few shapes, and has tests for those.
-WORLDS = [
-    pytest.param(rig, size, id=f"{rig.name}-ranks{size}", marks=(*rig.marks, *[pytest.mark.gpu(size)] * on_gpu))
-    for rig in RIGS
-    if "aiter" not in rig.name
-    for on_gpu, sizes in enumerate((range(1, 9) if 1 in rig.cpu_sizes else rig.cpu_sizes, rig.gpu_sizes))
-    for size in sizes
-]
+SLOWER = 5  # a rig in Triton's interpreter runs this many times fewer cases
+
+
+def sizes(rig):
+    """Every size, where that is quick."""
+    return range(1, 9) if 1 in rig.sizes and not rig.on_gpu and not rig.is_interpreted else rig.sizes
 
 
 def random_case(rig, draw):
@@ -28,10 +27,12 @@ def random_case(rig, draw):
         hidden_size=unit * draw.randint(1, most),
         intermediate_size=unit * draw.randint(1, most),
         expert_num=experts,
-        moe_k=draw.randint(2 if "nodes" in rig.name else 1, min(experts, 8)),
+        moe_k=draw.randint(rig.nodes, min(experts, 8)),
         activation=draw.choice(ACTIVATIONS),
         max_tokens_per_rank=draw.choice([1, 2, 3, 7, 16, 64]),
     )
+    if rig.is_aiter:  # it declines the rest
+        config = config.replace(hidden_size=draw.choice([256, 512]), activation="silu")
     longest = min(3 * config.max_tokens_per_rank + 1, 40)
     counts = [draw.choice([0, 1, draw.randint(0, longest)]) for _ in range(dist.get_world_size())]
     return config, format, counts
@@ -43,7 +44,7 @@ def run_cases(rig, cases):
         seed = case * 8 + dist.get_world_size()
         draw = random.Random(seed)
         config, format, counts = random_case(rig, draw)
-        weights = random_weights(config, format, bias=draw.random() < 0.3, seed=seed)
+        weights = random_weights(config, format, bias=draw.random() < 0.3 and not rig.is_aiter, seed=seed)
         x, routing, ids = random_batch(config, counts[rank], activation_dtype(format), seed * 8 + rank)
         routing[ids < 0] = float("nan")
         with FusedMoeFactory(config) as factory:
@@ -54,11 +55,11 @@ def run_cases(rig, cases):
         # A narrow row can cancel to almost nothing, so allow for the size of its terms, which are about 1.
         size = expected.norm(dim=1) + routing.nan_to_num().norm(dim=1)
         assert out.shape == x.shape and out.dtype == x.dtype, about
-        assert ((out - expected).norm(dim=1) <= tolerance(format) * size).all(), about
+        assert ((out - expected).norm(dim=1) <= rig.tolerance(format) * size).all(), about
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize(("rig", "size"), WORLDS)
+@pytest.mark.parametrize(("rig", "size"), [rig.world(size) for rig in RIGS for size in sizes(rig)])
 def test_any_case_matches_the_reference(rig, size, request):
-    cases = request.config.getoption("--cases")
+    cases = math.ceil(request.config.getoption("--cases") / (SLOWER if rig.is_interpreted else 1))
     run_ranks(size, run_cases, rig, cases, deadline_s=120 + 10 * cases)

@@ -64,3 +64,4 @@ def test_tiny_negatives_and_empty_blocks_quantise_to_zero(dtype):
     values[0, :3] = torch.tensor([1, -1e-9, -0.0])
     codes, scale = quantize_fp8(values, 128, dtype)
     torch.testing.assert_close(dequantize_fp8(codes, scale), values.round(), rtol=1e-6, atol=0)
+    assert scale.isfinite().all() and not codes.isnan().any()  # minus zero is NaN in FNUZ

@@ -1,6 +1,5 @@
 """Where the AITER executors are tested: on the double, and on an AMD card if there is one."""
 
-import os
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from rtp_llm_mori import case, factory
 from tests.aiter.double import Double
 from tests.mori import double as mori
-from tests.ranks import own_gpu, poison_fresh_memory
+from tests.ranks import interpreting, own_gpu
 
 FORMATS = {"gfx942": ("bf16", "fp8_block", "fp8_channel"), "gfx950": ("bf16", "mxfp4", "fp8_block", "fp8_channel")}
 FP4_TOLERANCE = 0.45  # three roundings to FP4 lie between a token and its result
@@ -23,11 +22,9 @@ def pretend_card(arch):
 
 def on_double(arch="gfx950", double=None):
     """Makes this rank's CPU pass for an AMD card with AITER."""
-    os.environ["TRITON_INTERPRET"] = "1"
-    poison_fresh_memory()
     (double or Double(arch)).install()
     factory.probe = lambda device: pretend_card(arch)
-    return torch.device("cpu")
+    return interpreting()
 
 
 def on_double_with_a_gpu():
@@ -43,8 +40,8 @@ def on_both_doubles(arch="gfx950", nodes=1):
     return mori.install(arch, ranks_per_node=dist.get_world_size() // nodes)
 
 
-def on_two_double_nodes(arch):
-    return on_both_doubles(arch, nodes=2)
+def on_two_double_nodes():
+    return on_both_doubles("gfx942", nodes=2)
 
 
 def needs_real(arch):

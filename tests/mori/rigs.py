@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from rtp_llm_mori.routers.mori import why_unusable
 from tests.mori import double
-from tests.ranks import own_gpu, poison_fresh_memory
+from tests.ranks import interpreting, own_gpu, poison_fresh_memory
 
 _NO_MORI = why_unusable() if torch.version.hip else "MoRI needs AMD GPUs and a ROCm build of torch"
 needs_real_mori = pytest.mark.skipif(bool(_NO_MORI), reason=str(_NO_MORI))
@@ -15,6 +15,11 @@ needs_real_mori = pytest.mark.skipif(bool(_NO_MORI), reason=str(_NO_MORI))
 def on_the_double(**machine):
     poison_fresh_memory()
     return double.install(**machine)
+
+
+def on_the_double_with_triton():
+    interpreting()
+    return double.install()
 
 
 def on_two_double_nodes():

@@ -1,6 +1,5 @@
 """The Triton kernels around a MoRI round: interpreted on the CPU, run on a GPU, and compiled for AMD cards."""
 
-import os
 from itertools import product
 
 import pytest
@@ -17,16 +16,16 @@ from rtp_llm_mori.rows import Rows
 from rtp_llm_mori.wire import Wire
 from tests.mori import double
 from tests.mori.layers import Layer, small_case, small_config
-from tests.ranks import own_gpu, run_ranks
+from tests.ranks import interpreting, own_gpu, run_ranks
 
 
 def interpreted():
     """Makes CPU tensors take the kernels that a GPU's do."""
-    os.environ["TRITON_INTERPRET"] = "1"
+    device = interpreting()
     from rtp_llm_mori.kernels import codec
 
     numbering._on_cpu, Wire._kernels = numbering._on_gpu, codec
-    return torch.device("cpu")
+    return device
 
 
 anywhere = pytest.mark.parametrize("start", [interpreted, pytest.param(own_gpu, marks=pytest.mark.gpu)])
