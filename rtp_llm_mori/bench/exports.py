@@ -47,12 +47,12 @@ def write_for_planner(rows: Sequence[Row], path: Path) -> int:
         case, config, it = row.case, row.case.subject.config, row.measurement
         # It has no name for the other formats, nor for FP4 activations.
         if it and case.subject.format in _PLANNER_DTYPES and it.executor != "RocmExpertsFp4PerGroup":
-            key = (
-                *("rtp_llm_mori", row.origin.get("rtp-llm-mori"), row.origin.get("card"), "moe", it.executor),
+            source = ("rtp_llm_mori", row.origin.get("rtp-llm-mori"), row.origin.get("card"), "moe", it.executor)
+            key = (  # all that its loader tells rows apart by
                 *(_PLANNER_DTYPES[case.subject.format], case.tokens * case.ep_size, config.hidden_size),
                 *(config.intermediate_size, config.moe_k, config.expert_num, 1, case.ep_size, case.routing),
             )
-            records[key] = dict(zip(_PLANNER_COLUMNS, (*key, it.experts_us / 1e3), strict=True))
+            records[key] = dict(zip(_PLANNER_COLUMNS, (*source, *key, it.experts_us / 1e3), strict=True))
     _write(path, _PLANNER_COLUMNS, records.values())
     return len(records)
 
@@ -68,7 +68,7 @@ def _record(row: Row) -> dict[str, Any]:
         "status": row.status,
         "reason": row.reason,
         **measured,
-        "options": {name: value for name, value in subject.options.items() if name not in SHAPE_FIELDS},
+        "options": subject.settings,
         **row.origin,
     }
 

@@ -5,9 +5,8 @@ results.json, results.csv and results.png. The same command resumes a run that w
 """
 
 import hashlib
+import logging
 import math
-import os
-import sys
 import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -26,12 +25,14 @@ from rtp_llm_mori.bench.supervisor import one_worker
 from rtp_llm_mori.bench.table import BENCH_TABLE, LIMIT, OK, PENDING, TABLE_NAME, UNEXPECTED, BenchCase, Table
 from rtp_llm_mori.bench.worker import run_cases
 from rtp_llm_mori.cli.console import report, show_log
-from rtp_llm_mori.cli.launch import on_ranks
+from rtp_llm_mori.cli.launch import on_ranks, ranks_and_device
 from rtp_llm_mori.cli.subjects import add_subject_flags, is_first_process, positive, quiet_factories, subjects
-from rtp_llm_mori.config import spellings
+from rtp_llm_mori.config import given_fields, spellings
 from rtp_llm_mori.measure.idle import require_idle
 from rtp_llm_mori.stored import locked
 from rtp_llm_mori.tuning_file import read_entries
+
+_log = logging.getLogger(__name__)
 
 SKEWED = 1.0
 
@@ -66,6 +67,10 @@ def run(args: Namespace) -> int:
         list(one_worker(partial(_launch, args), [], 2 * args.stall_s))
         return 0
     folder = args.out.expanduser()
+    if folder.is_file():
+        raise NotADirectoryError(f"--out is {folder}, a file; name a folder")
+    if args.replay and any((args.model, args.shape, args.format, args.ep_size, args.timing, given_fields(args))):
+        raise ValueError("--replay runs its cases as they were recorded; drop the layer's shape and options")
     cases = _failed_cases(args.replay.expanduser(), folder) if args.replay else _planned_cases(args)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / TABLE_NAME):
@@ -78,19 +83,18 @@ def run(args: Namespace) -> int:
         plot.draw(table.rows, folder / "results.png")
         rows = [table.row(case) for case in cases]
         print(exports.as_text(rows))
+        _log.info(f"{folder} has results.json, results.csv and results.png")
         if args.aiconfigurator:
             count = exports.write_for_planner(table.rows, folder / "moe_perf.csv")
-            print(f"{folder / 'moe_perf.csv'} has {count} of the folder's {len(table.rows)} rows")
+            _log.info(f"{folder / 'moe_perf.csv'} has {count} of the folder's {len(table.rows)} rows")
     statuses = {row.status for row in rows}
     if PENDING in statuses:
-        print("Run the same command again for the pending cases.")
+        _log.info("Run the same command again for the pending cases.")
     return int(statuses - {LIMIT} != {OK})
 
 
 def _planned_cases(args: Namespace) -> list[BenchCase]:
-    launched = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else 1
-    ep_size = launched if args.ep_size is None else args.ep_size
-    device = args.device if args.device != "auto" else "cuda" if torch.cuda.device_count() else "cpu"
+    ep_size, device = ranks_and_device(args)
     timings = args.timing or ["graph" if device == "cuda" else "eager"]
     axes = product(subjects(args), args.routing, timings, sorted(args.tokens))
     cases = [
@@ -103,6 +107,8 @@ def _planned_cases(args: Namespace) -> list[BenchCase]:
 def _failed_cases(source: Path, folder: Path) -> list[BenchCase]:
     if source.resolve() == folder.resolve():
         raise ValueError(f"--replay and --out are both {source}; replay into another folder, to keep the record")
+    if not (source / TABLE_NAME).is_file():
+        raise FileNotFoundError(f"--replay is {source}, which has no {TABLE_NAME}; name a folder that bench wrote")
     failed = [row.case for row in BENCH_TABLE.read(source / TABLE_NAME) if row.status in (LIMIT, UNEXPECTED)]
     if not failed:
         raise ValueError(f"no case in {source} failed, so there is nothing to replay")
@@ -122,7 +128,10 @@ def _fill(table: Table, cases: Sequence[BenchCase], args: Namespace) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leave behind
     # torchrun's other processes join one worker, even if it has nothing to do, and cannot join a second.
     joined = dist.is_torchelastic_launched()
-    with tqdm(total=len(cases), initial=len(cases) - len(pending()), unit="case", file=sys.stderr) as progress:
+    kept = len(cases) - len(pending())
+    _log.info(f"cases to run: {len(cases) - kept}" + f"; {kept} more are kept from an earlier run" * bool(kept))
+    # The bar waits for the first result, so that a worker's refusal to start has a line to itself.
+    with tqdm(total=len(cases), initial=kept, unit="case", delay=1e-3) as progress:
         while (left := pending()) or joined:
             alike = [case for case in left if (case.ep_size, case.device) == (left[0].ep_size, left[0].device)]
             for row in one_worker(partial(_launch, args), alike, args.stall_s):

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 
 import torch
 
-from rtp_llm_mori.cli.generate import add_model_flags
+from rtp_llm_mori.cli.generate import add_model_flags, load_model
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
 from rtp_llm_mori.config import MoeConfig, add_flags, given_fields, spellings
 from rtp_llm_mori.peers import Peers
@@ -51,18 +51,14 @@ def run(args: Namespace) -> int:
 
 
 def _serve_on_rank(args: Namespace, device: torch.device) -> int:
-    from rtp_llm_mori.hosts.transformers import from_pretrained
-    from rtp_llm_mori.hosts.transformers.text import quiet_libraries
     from rtp_llm_mori.serve.listener import bind
     from rtp_llm_mori.serve.server import serve
 
-    fields = given_fields(args)
-    peers = Peers(None, MoeConfig.from_env(**fields).timeout_s)
+    peers = Peers(None, MoeConfig.from_env(**given_fields(args)).timeout_s)
     with peers.together("taking the port"):  # first, since loading may take minutes
         listener = bind(args.host, args.port) if peers.rank == 0 else None
     peers.leave("it has taken the port")
-    quiet_libraries(show_progress=peers.rank == 0)
-    model = from_pretrained(args.model, dtype=args.dtype, device=device, quantize=args.quantize, **fields)
+    model = load_model(args, device)
     with model.moe_factory:
         serve(model, listener, args)
     return 0

@@ -1,6 +1,5 @@
 """The kind of layer to measure."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,30 +21,29 @@ class Subject:
     def of_model(cls, name: str, format: str | None = None) -> "Subject":
         """From its config.json alone, and in its own format unless another is given."""
         from rtp_llm_mori.hosts.transformers.skeleton import build_skeleton
-        from rtp_llm_mori.hosts.transformers.source import CONFIG, Source
+        from rtp_llm_mori.hosts.transformers.source import Source
         from rtp_llm_mori.hosts.transformers.survey import experts_modules, model_fields
         from rtp_llm_mori.hosts.transformers.text import quiet_libraries
 
         quiet_libraries(show_progress=False)
-        source = Source(name)
-        model, scheme = build_skeleton(source, "auto")
+        model, scheme = build_skeleton(Source(name), "auto")
         if not (modules := experts_modules(model)):
             raise ValueError(f"{name} has no standard experts module; give the layer's shape by flags instead")
         options, dtype = model_fields(modules), model.config.dtype
-        if scheme.experts == "fp8":
-            text = json.dumps(source.read_json(CONFIG)).lower()
-            own = "fp8_block" if '"weight_block_size": [' in text or '"per_block"' in text else "fp8_channel"
-        else:
-            own = scheme.experts or DENSE_FORMATS[dtype].value
-        format = format or own
+        format = format or (scheme.experts or DENSE_FORMATS[dtype]).value
         if Format(format) not in DENSE_FORMATS.values():
             options["activation_dtype"] = str(dtype).removeprefix("torch.")
-        options["fp4_activations"] = scheme.activations == format == "mxfp4"
+        options["fp4_activations"] = scheme.fp4_activations and Format(format) is Format.MXFP4
         return cls(options, format, any(module.has_bias for module in modules.values()), name)
 
     def __str__(self) -> str:
         shape = ",".join(str(self.options[name]) for name in SHAPE_FIELDS)
         return f"{self.model or shape} {self.format}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options other than the shape."""
+        return {name: value for name, value in self.options.items() if name not in SHAPE_FIELDS}
 
     @property
     def config(self) -> MoeConfig:

@@ -9,6 +9,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProce
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 
 from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.hosts.transformers.answers import BAD_LOGITS, end_tokens
 from rtp_llm_mori.hosts.transformers.patience import patiently
 from rtp_llm_mori.peers import PeerError, describe
 from rtp_llm_mori.serve.messages import Event, Order
@@ -51,11 +52,14 @@ class Batcher:
             self.factory.warmup()
         try:
             self._start(config)
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise ValueError(f"the KV cache does not fit ({error}); lower --kv_cache_tokens") from error
         except PeerError:
             raise
         except Exception as error:
+            # The CPU's allocator raises a plain RuntimeError.
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise ValueError(
+                    f"the KV cache and a batch do not fit ({error}); lower --kv_cache_tokens or --max_batch_tokens"
+                ) from error
             raise ValueError(
                 f"Transformers' continuous batching cannot run this {type(model).__name__} ({describe(error)}); "
                 "try a newer Transformers, or `rtp-llm-mori generate`"
@@ -121,13 +125,12 @@ class Batcher:
         order = self._orders[output.request_id]
         if output.error or output.generated_tokens[-1] == NO_TOKEN:
             self.cancel(order.id)
-            return Event(order.id, error=output.error or "the model gave NaN or infinite logits; try another --dtype")
+            return Event(order.id, error=output.error or BAD_LOGITS)
         token = output.generated_tokens[-1]
         if not output.is_finished():
             return Event(order.id, token)
         del self._orders[order.id]
-        ends = self._model.generation_config.eos_token_id
-        is_end = not order.ignore_eos and token in (ends if isinstance(ends, list) else [ends])
+        is_end = not order.ignore_eos and token in end_tokens(self._model)
         return Event(order.id, token, "stop" if is_end else "length")
 
 

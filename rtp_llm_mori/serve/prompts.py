@@ -4,8 +4,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
-
+from rtp_llm_mori.hosts.transformers.text import encode_chat
 from rtp_llm_mori.serve.messages import Order
 from rtp_llm_mori.serve.schema import Body, ChatBody, CompletionBody, Refusal
 
@@ -25,13 +24,7 @@ class ServedModel:
     def order(self, body: ChatBody | CompletionBody) -> Order:
         """Slow for a long prompt, so keep it off the event loop."""
         self.check_name(body.model)
-        if isinstance(body, ChatBody):
-            param, prompt = "messages", self._encode_chat(body)
-        else:
-            param, prompt = (
-                "prompt",
-                self.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt,
-            )
+        param, prompt = "messages" if isinstance(body, ChatBody) else "prompt", self._encode(body)
         room = self.context - len(prompt)
         if room < (body.max_tokens or 1):
             raise Refusal(
@@ -56,14 +49,15 @@ class ServedModel:
             body.ignore_eos,
         )
 
-    def _encode_chat(self, body: ChatBody) -> list[int]:
+    def _encode(self, body: ChatBody | CompletionBody) -> list[int]:
+        if isinstance(body, CompletionBody):
+            return self.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
         if not self.tokenizer.chat_template:
             raise Refusal(400, f"{self.name} has no chat template; use /v1/completions", "messages")
-        chat = [message.for_template() for message in body.messages]
         try:
-            return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        except TemplateError as error:
-            raise Refusal(400, f"the model's chat template refused the messages: {error}", "messages") from None
+            return encode_chat(self.tokenizer, [message.for_template() for message in body.messages])
+        except ValueError as error:
+            raise Refusal(400, str(error), "messages") from None
 
     def _setting(self, body: Body, name: str, neutral: int) -> Any:
         """The request's, or else the one that the model's makers recommend."""

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rtp_llm_mori.hosts.transformers.answers import COLDEST
 from rtp_llm_mori.serve.messages import Order
 
 NO_TOKEN = -1
-_COLDEST = 1e-5  # a lower temperature is greedy
 
 
 def choose_tokens(logits: Tensor, orders: Sequence[Order], positions: Sequence[int]) -> Tensor:
     """One token for each row of `logits`, or `NO_TOKEN` where the model gave NaN or infinity."""
     best, tokens = logits.max(1)
-    if rows := [row for row, order in enumerate(orders) if order.temperature >= _COLDEST]:
+    if rows := [row for row, order in enumerate(orders) if order.temperature >= COLDEST]:
         sampled = [orders[row] for row in rows]
         scores = logits[rows] / logits.new_tensor([[order.temperature] for order in sampled])
         _truncate(scores, sampled)

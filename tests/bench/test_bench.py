@@ -6,20 +6,23 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
-from rtp_llm_mori.bench import exports
+from rtp_llm_mori.bench import exports, plot
 from rtp_llm_mori.bench.table import BENCH_TABLE
 from rtp_llm_mori.case import Case, probe
+from rtp_llm_mori.cli import bench
 from rtp_llm_mori.formats import Format
 from rtp_llm_mori.measure.roofline import Roofline, least_work
 from rtp_llm_mori.measure.routing import Share
 from rtp_llm_mori.placement import Placement
 from rtp_llm_mori.reference import RandomLayer
-from tests.tuning.commands import FLAGS, Command, all_end, run, small_config
+from tests.commands import all_end
+from tests.tuning.commands import FLAGS, Command, run, small_config
 
 VERSION_1 = Path(__file__).with_name("results_v1.json")
 BALANCED = ("bench", *FLAGS, "--routing", "balanced")
@@ -110,13 +113,47 @@ def test_a_stopped_run_resumes_without_repeating_or_losing_a_row(tmp_path, stop)
     psutil.Process(first.process.pid).send_signal(stop)
     first.finish()
     assert all_end(workers) and [row.status for row in BENCH_TABLE.read(table)] == ["ok", "pending", "pending"]
-    assert run(*words, EXAMPLE_MISHAPS="1:crash").status == 0
+    resumed = run(*words, EXAMPLE_MISHAPS="1:crash")
+    assert resumed.status == 0 and "cases to run: 2; 1 more" in resumed.err
     assert column(tmp_path, "tokens") == ["1", "2", "3"]
 
 
+def on_a_busy_device():
+    bench.require_idle = mock.Mock(side_effect=ValueError("another job is using it"))
+
+
 def test_a_worker_that_cannot_start_blames_no_case(tmp_path):
-    result = run(*BALANCED, "--ep_size", 65, "--tokens", 1, "--out", tmp_path)
-    assert result.status == 1 and "--ep_size is 65" in result.err and column(tmp_path, "status") == ["pending"]
+    result = run(*BALANCED, "--tokens", 1, "--out", tmp_path, prepare=on_a_busy_device)
+    assert "\nrtp-llm-mori: error: another job" in result.err
+    assert result.status == 1 and column(tmp_path, "status") == ["pending"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--shape 32,32,4,2 --out {file}", "a file; name a folder"),
+        ("--shape 32,32,4,2 --out {folder}/new --ep_size 65", "--ep_size is 65"),
+        ("--replay {folder} --out {folder}/new", "which has no results.json"),
+        ("--replay {folder} --out {folder}/new --executor torch", "as they were recorded"),
+    ],
+)
+def test_bad_flags_get_one_line_and_leave_nothing(tmp_path, flags, message):
+    result = run("bench", *flags.format(file=VERSION_1, folder=tmp_path).split())
+    assert (result.status, result.err.count("\n"), list(tmp_path.iterdir())) == (1, 1, []) and message in result.err
+
+
+def test_the_planner_gets_the_latest_of_rows_that_it_cannot_tell_apart(tmp_path):
+    row, _ = BENCH_TABLE.read(VERSION_1)
+    later = replace(row, measurement=replace(row.measurement, executor="TritonExperts", experts_us=7.0))
+    exports.write_for_planner([row, later], tmp_path / "moe_perf.csv")
+    assert [planned["latency"] for planned in read_csv(tmp_path / "moe_perf.csv")] == ["0.007"]
+
+
+def test_rows_that_differ_only_in_an_option_are_separate_curves(tmp_path):
+    row, _ = BENCH_TABLE.read(VERSION_1)
+    subject = replace(row.case.subject, options=row.case.subject.options | {"max_tokens_per_rank": 3})
+    plot.draw([row, replace(row, case=replace(row.case, subject=subject))], tmp_path / "results.svg")
+    assert "max_tokens_per_rank=3" in (tmp_path / "results.svg").read_text()
 
 
 def test_a_version_1_table_opens_and_formulas_stay_text(tmp_path):

@@ -1,29 +1,27 @@
 """`rtp-llm-mori serve` as real processes."""
 
-import os
 import random
 import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
+import psutil
 import pytest
 from tokenizers import decoders
 
 from rtp_llm_mori.cli.main import main
 from rtp_llm_mori.cli.serve import KEY_VARIABLE
+from tests.commands import Command, all_end
 from tests.serve.clients import KEY, Client, openai, wait_until
 from tests.transformers_host.checkpoints import byte_tokenizer
 
-psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 TIMEOUT_S = 4
+ADDRESS = re.compile(r" at (http\S+)\n")
 
 
 @pytest.fixture(scope="module")
@@ -37,34 +35,26 @@ def spelled(checkpoint, tmp_path_factory):
 
 
 class Server:
-    def __init__(self, process, log, model):
-        self.process, self.log = process, log
-        found = wait_until(lambda: re.search(r" at (http\S+)\n", log.read_text()) or process.poll() is not None, 200)
-        assert process.poll() is None, log.read_text()
-        self.client = Client(found[1], model)
-        self.ranks = sorted(psutil.Process(process.pid).children(), key=lambda rank: rank.pid)
+    def __init__(self, command, model):
+        self.command = command
+        command.until(ADDRESS.search)
+        self.process = psutil.Process(command.process.pid)
+        self.client = Client(ADDRESS.search(command.log)[1], model)
+        self.ranks = sorted(self.process.children(), key=lambda rank: rank.pid)
 
     def status(self):
-        status = self.process.wait(60)
-        assert not psutil.wait_procs(self.ranks, 10)[1]
-        assert "Traceback" not in self.log.read_text(), self.log.read_text()
-        return status
+        result = self.command.finish()
+        assert all_end(self.ranks) and "Traceback" not in result.err, result.err
+        return result.status
 
 
 @contextmanager
-def started(model, folder, *flags):
-    command = [sys.executable, "-m", "tests.serve.forked", "serve", "--model", model, "--device", "cpu", "--port", "0"]
-    environment = os.environ | {KEY_VARIABLE: KEY, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, *flags], cwd=Path(__file__).parents[2], env=environment, stderr=log, start_new_session=True
-        )
+def started(model, *flags):
+    command = Command("serve", "--model", model, "--device", "cpu", "--port", 0, *flags, **{KEY_VARIABLE: KEY})
     try:
-        yield Server(process, folder / "log", model)
+        yield Server(command, model)
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        command.process.kill()  # its ranks end with it
 
 
 def ask(client, number):
@@ -80,9 +70,9 @@ def ask(client, number):
     return "".join(chunk.choices[0].delta.content for chunk in client.chat(prompt, stream=True, **options))
 
 
-def test_two_ranks_answer_a_crowd_as_they_answer_one_then_rest_then_drain(spelled, tmp_path):
+def test_two_ranks_answer_a_crowd_as_they_answer_one_then_rest_then_drain(spelled):
     flags = ("--ep_size", "2", "--max_batch_tokens", "96", "--max_tokens_per_rank", "64", f"--timeout_s={TIMEOUT_S}")
-    with started(spelled, tmp_path, *flags) as server, ThreadPoolExecutor(16) as crowd:
+    with started(spelled, *flags) as server, ThreadPoolExecutor(16) as crowd:
         client, ranks = server.client, server.ranks
         assert client.url.startswith("http://127.0.0.1:")
         assert client.raw("/v1/models", headers={})[0] == 401
@@ -108,8 +98,8 @@ def test_two_ranks_answer_a_crowd_as_they_answer_one_then_rest_then_drain(spelle
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "stopped"])
-def test_a_lost_rank_fails_open_requests_and_ends_the_server(spelled, tmp_path, blow):
-    with started(spelled, tmp_path, "--ep_size", "2", f"--timeout_s={TIMEOUT_S}") as server:
+def test_a_lost_rank_fails_open_requests_and_ends_the_server(spelled, blow):
+    with started(spelled, "--ep_size", "2", f"--timeout_s={TIMEOUT_S}") as server:
         stream = server.client.endless()
         whole = server.client.send("/v1/completions", {"prompt": "a", "max_tokens": 4000, "ignore_eos": True})
         wait_until(lambda: server.client.metric("open_requests") == 2)
@@ -122,10 +112,10 @@ def test_a_lost_rank_fails_open_requests_and_ends_the_server(spelled, tmp_path, 
         assert server.status() == 1
 
 
-def test_ctrl_c_fails_open_requests_and_ends_at_once(spelled, tmp_path):
-    with started(spelled, tmp_path) as server:
+def test_ctrl_c_fails_open_requests_and_ends_at_once(spelled):
+    with started(spelled) as server:
         stream = server.client.endless()
-        os.killpg(server.process.pid, signal.SIGINT)
+        server.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="the server has stopped"):
             list(stream)
         assert server.status() == 130

@@ -52,6 +52,11 @@ def test_a_model_that_the_scheduler_cannot_run_is_refused_at_start(tmp_path):
         load(small_checkpoint(tmp_path, "qwen3_5_moe_text"))
 
 
+def test_a_cache_that_cannot_fit_is_blamed_on_its_flag(checkpoint):
+    with pytest.raises(ValueError, match=r"do not fit .* lower --kv_cache_tokens"):
+        load(checkpoint, kv_cache_tokens=2**50)
+
+
 def test_graphs_are_refused_where_they_cannot_work(checkpoint):
     with pytest.raises(ValueError, match="--enable_cuda_graph needs one rank, a GPU"):
         load(checkpoint, enable_cuda_graph=True)

@@ -72,10 +72,23 @@ def test_quantize_rounds_the_experts_and_nothing_else(tmp_path, family):
     assert_same_logits(from_pretrained(folder, device="cpu", quantize="mxfp4"), stock)
 
 
+@pytest.mark.parametrize(
+    ("section", "format"),
+    [
+        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, Format.FP8_BLOCK),
+        ({"quant_method": "fp8", "weight_block_size": None}, Format.FP8_CHANNEL),
+        (quark(quark_fp8("per_channel"), None), Format.FP8_CHANNEL),
+        (quark(quark_fp8("per_block"), None), Format.FP8_BLOCK),
+    ],
+)
+def test_the_config_alone_tells_the_kinds_of_fp8_apart(section, format):
+    assert Scheme.of(section).experts is format
+
+
 def test_quarks_rules_for_named_layers_decide_what_the_experts_get():
     fp8 = quark(quark_fp8("per_channel"), None)["global_quant_config"]
-    for pattern, expected in [("*self_attn*", "mxfp4"), ("*shared_experts*", "mxfp4"), ("*mlp*", None)]:
-        assert Scheme.of(quark(QUARK_FP4, QUARK_FP4, layer_quant_config={pattern: fp8})).activations == expected
+    for pattern, expected in [("*self_attn*", True), ("*shared_experts*", True), ("*mlp*", False)]:
+        assert Scheme.of(quark(QUARK_FP4, QUARK_FP4, layer_quant_config={pattern: fp8})).fp4_activations is expected
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,10 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 from transformers import GenerationConfig, LlamaConfig
 
-from rtp_llm_mori.cli.main import main
+from tests import commands
 from tests.transformers_host.checkpoints import (
     EOS,
     byte_tokenizer,
@@ -21,9 +20,8 @@ PROMPTS = ["Why?", "A longer prompt, with a comma", "你好", "x", "The fifth"]
 
 
 def generate(*arguments):
-    command = [sys.executable, "-m", "rtp_llm_mori", "generate", "--device", "cpu", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, timeout=200)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
+    done = commands.run("generate", "--device", "cpu", *arguments)
+    return done.status, done.out, done.err
 
 
 def stock_answers(folder, texts):
@@ -51,46 +49,31 @@ def test_two_ranks_answer_in_order_and_report_once(tmp_path):
     assert "warn" not in err.lower()
 
 
-@pytest.fixture
-def in_this_process(capsys, monkeypatch):
-    """Saves starting Python, for the cases that need one rank."""
-    monkeypatch.setattr("rtp_llm_mori.cli.main.show_log", lambda: None)
-    monkeypatch.setattr("rtp_llm_mori.hosts.transformers.text.quiet_libraries", lambda show_progress: None)
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main(["generate", "--device", "cpu", *map(str, arguments)]), *capsys.readouterr()
-
-    return run
-
-
-def test_a_model_with_no_chat_template_continues_the_prompt(tmp_path, in_this_process):
+def test_a_model_with_no_chat_template_continues_the_prompt(tmp_path):
     folder = small_checkpoint(tmp_path, "mixtral", chat=False)
     arguments = ["--model", folder, "--prompt", "Once", "--max_new_tokens", 6]
     greedy = (0, stock_answers(folder, ["Once"])[0])
-    assert in_this_process(*arguments)[:2] == in_this_process(*arguments, "--temperature", 1e-45)[:2] == greedy
+    assert generate(*arguments)[:2] == generate(*arguments, "--temperature", 1e-45)[:2] == greedy
     for options in (["--temperature", 100], ["--quantize", "MXFP4", "--dtype", "bfloat16"]):
-        status, out, _ = in_this_process(*arguments, *options)
+        status, out, _ = generate(*arguments, *options)
         assert status == 0 and out != greedy[1]
 
 
-def test_each_prompt_gets_one_answer_whatever_the_generation_config_asks_for(tmp_path, in_this_process):
+def test_each_prompt_gets_one_answer_whatever_the_generation_config_asks_for(tmp_path):
     folder = small_checkpoint(tmp_path, "mixtral", chat=False)
     expected = stock_answers(folder, PROMPTS[:2])[0]
     asked = {"num_return_sequences": 2, "return_dict_in_generate": True, "stop_strings": ["never"], "top_k": 1}
     GenerationConfig(eos_token_id=EOS, do_sample=True, **asked).save_pretrained(folder)
     arguments = ["--model", folder, "--prompt", PROMPTS[0], "--prompt", PROMPTS[1], "--max_new_tokens", 6]
-    assert in_this_process(*arguments, "--temperature", 1)[:2] == (0, expected)
+    assert generate(*arguments, "--temperature", 1)[:2] == (0, expected)
 
 
-def test_a_tilde_in_the_path_and_a_byte_order_mark_in_the_template_change_nothing(
-    tmp_path, in_this_process, monkeypatch
-):
+def test_a_tilde_in_the_path_and_a_byte_order_mark_in_the_template_change_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     template = small_checkpoint(tmp_path / "model", "mixtral") / "chat_template.jinja"
     template.write_text(template.read_text(), encoding="utf-8-sig")
     expected = stock_answers(template.parent, ["<user>Why?<assistant>"])[0]
-    assert in_this_process("--model=~/model", "--prompt", "Why?", "--max_new_tokens", 6)[:2] == (0, expected)
+    assert generate("--model=~/model", "--prompt", "Why?", "--max_new_tokens", 6)[:2] == (0, expected)
 
 
 def overflowing_checkpoint(folder):
@@ -106,7 +89,7 @@ def test_nan_logits_on_one_rank_end_the_command_with_their_name(tmp_path):
     assert "the model gave NaN" in err
 
 
-def test_bad_input_gets_one_message(tmp_path, in_this_process):
+def test_bad_input_gets_one_message(tmp_path):
     folder = small_checkpoint(tmp_path / "model", max_position_embeddings=64)
     untokenized = small_checkpoint(tmp_path / "untokenized", "qwen3_moe")
     for file in untokenized.glob("tokenizer*"):
@@ -131,13 +114,14 @@ def test_bad_input_gets_one_message(tmp_path, in_this_process):
         (["--prompt", "a", "--model", untokenized], "tokenizer"),
         (["--prompt", "a", "--use_mori_ep"], "MoRI"),
     ]:
-        status, out, err = in_this_process("--model", folder, *arguments)
+        status, out, err = generate("--model", folder, *arguments)
         assert (status, out, err.count("error:")) == (1, "", 1), err
         assert message in err.partition("error:")[2] and "Traceback" not in err
 
 
-def test_a_dense_model_on_two_ranks_gets_one_line(tmp_path):
+def test_a_dense_model_on_two_spawned_ranks_gets_one_line(tmp_path):
     LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path)
-    status, out, err = generate("--model", tmp_path, "--prompt", "a", "--ep_size", 2)
-    assert (status, out, err.count("\n")) == (1, "", 1), err
-    assert "dense" in err
+    flags = ["--model", tmp_path, "--prompt", "a", "--ep_size", "2", "--device", "cpu"]
+    done = subprocess.run([sys.executable, "-m", "rtp_llm_mori", "generate", *flags], capture_output=True, timeout=200)
+    assert (done.returncode, done.stdout, done.stderr.count(b"\n")) == (1, b"", 1), done.stderr
+    assert b"dense" in done.stderr

@@ -15,9 +15,10 @@ from rtp_llm_mori.measure import idle
 from rtp_llm_mori.reference import RandomLayer, row_errors
 from rtp_llm_mori.routers.mori import geometry
 from rtp_llm_mori.tuning_file import TUNING_FILE
+from tests.commands import all_end
 from tests.mori import double
 from tests.ranks import run_ranks
-from tests.tuning.commands import FLAGS, Command, all_end, run, small_config, with_plugin
+from tests.tuning.commands import FLAGS, Command, run, small_config, with_plugin
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +176,7 @@ def test_a_models_config_gives_a_file_that_its_host_applies(tmp_path):
 
     small_checkpoint(tmp_path / "model", "gpt_oss")
     flags = ["--model", tmp_path / "model", "--device", "cpu", "--tokens", "2", "--out", tmp_path / "tuning.json"]
-    subprocess.run([sys.executable, "-m", "rtp_llm_mori", "tune", *flags], check=True, timeout=200)
+    assert run("tune", *flags, prepare=None).status == 0
     model = from_pretrained(tmp_path / "model", device="cpu", tuning_file=str(tmp_path / "tuning.json"))
     with model.moe_factory as factory:
         assert all(list(layer.router.pins) == [2] for layer in factory.layers)

@@ -110,16 +110,15 @@ def _configure(
     for name in given.keys() & found.keys():
         if getattr(options, name) != found[name]:
             raise ValueError(f"{name} is {given[name]!r} and the model's is {found[name]!r}; leave it out")
-    asks_for_fp4 = scheme == Scheme("mxfp4", "mxfp4")
-    return options.replace(**found, fp4_activations=given.get("fp4_activations", asks_for_fp4))
+    return options.replace(**found, fp4_activations=given.get("fp4_activations", scheme.fp4_activations))
 
 
 def _check_quantization(quantize: str | None, scheme: Scheme, config: MoeConfig, device: torch.device) -> None:
     if quantize is not None and str(quantize).lower() != "mxfp4":
         raise ValueError(f"quantize is {quantize!r}; pass 'mxfp4', or None to keep the checkpoint's format")
-    if quantize and scheme.experts == "fp8":
+    if quantize and scheme.is_fp8:
         raise ValueError("quantize needs unquantised weights, and this checkpoint is FP8; leave it out")
-    if scheme == Scheme("fp8", None) and device.type == "cuda" and config.executor.lower() != "torch":
+    if scheme.is_fp8 and not scheme.activations and device.type == "cuda" and config.executor.lower() != "torch":
         raise ValueError(
             "this checkpoint has FP8 weights for unquantised activations (its input_tensors is null), and the GPU "
             "kernels would quantise them to FP8; use a checkpoint made for that, or set executor to torch"

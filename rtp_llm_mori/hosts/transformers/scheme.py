@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
 
-from rtp_llm_mori.formats import FP8_BLOCK, MX_BLOCK
+from rtp_llm_mori.formats import FP8_BLOCK, MX_BLOCK, Format
 
 _BLOCK = [FP8_BLOCK, FP8_BLOCK]
 _ROUTED_EXPERTS = re.compile(r"(?<!shared_)experts")
@@ -16,8 +16,16 @@ _USUAL_EXPERT = "model.layers.0.mlp.experts.0.down_proj"
 class Scheme:
     """Each tensor's own dtype gives its format, so lists of excluded layers need not be read."""
 
-    experts: str | None = None  # "fp8" or "mxfp4"
-    activations: str | None = None  # of the experts: "fp8", "mxfp4", or None if they stay unquantised
+    experts: Format | None = None  # None if unquantised
+    activations: Format | None = None  # of the experts
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.experts in (Format.FP8_BLOCK, Format.FP8_CHANNEL)
+
+    @property
+    def fp4_activations(self) -> bool:
+        return self.experts is self.activations is Format.MXFP4
 
     @classmethod
     def of(cls, section: Any) -> "Scheme":
@@ -25,7 +33,7 @@ class Scheme:
             return cls()
         method = _word(section, "quant_method") if isinstance(section, dict) else section
         if method == "mxfp4":
-            return cls("mxfp4")
+            return cls(Format.MXFP4)
         if method == "fp8":
             return _fp8(section)
         if method == "quark":
@@ -47,7 +55,8 @@ def _fp8(section: dict[str, Any]) -> Scheme:
     _require(section, "fmt", "e4m3")
     _require(section, "activation_scheme", "dynamic", "static")
     _require(section, "weight_block_size", str(_BLOCK))
-    return Scheme("fp8", "fp8")
+    format = Format.FP8_BLOCK if section.get("weight_block_size") else Format.FP8_CHANNEL
+    return Scheme(format, format)
 
 
 def _quark(section: dict[str, Any]) -> Scheme:
@@ -62,18 +71,18 @@ def _quark(section: dict[str, Any]) -> Scheme:
         raise ValueError("the checkpoint's Quark section has no global_quant_config; export it again with Quark")
     by_name = {name: _quark_layer(layer) for name, layer in (section.get("layer_quant_config") or {}).items()}
     by_type = {name: _quark_layer(layer) for name, layer in (section.get("layer_type_quant_config") or {}).items()}
+    usual = by_type.get("Linear", _quark_layer(everywhere))
     for pattern, scheme in by_name.items():
         if _ROUTED_EXPERTS.search(pattern) or fnmatch(_USUAL_EXPERT, pattern):
-            _quark_layer(everywhere)
             return scheme
-    return by_type.get("Linear", _quark_layer(everywhere))
+    return usual
 
 
 def _quark_layer(layer: dict[str, Any]) -> Scheme:
     return Scheme(_quark_format(layer.get("weight")), _quark_format(layer.get("input_tensors")))
 
 
-def _quark_format(spec: Any) -> str | None:
+def _quark_format(spec: Any) -> Format | None:
     if not spec:
         return None
     if isinstance(spec, list):
@@ -83,8 +92,8 @@ def _quark_format(spec: Any) -> str | None:
     if _word(spec, "dtype") == "fp4":
         _require(spec, "group_size", str(MX_BLOCK))
         _require(spec, "scale_format", "e8m0")
-        return "mxfp4"
+        return Format.MXFP4
     if not spec.get("is_dynamic"):
         _require(spec, "qscheme", "per_tensor", "per_channel", "per_block")
         _require(spec, "block_size", str(_BLOCK))
-    return "fp8"
+    return Format.FP8_BLOCK if _word(spec, "qscheme") == "per_block" else Format.FP8_CHANNEL
