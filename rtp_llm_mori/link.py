@@ -19,8 +19,8 @@ class Link:
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout_s: float) -> None:
         self.size, self._captured = size, False
-        backend = dist.ProcessGroupGloo if device.type == "cpu" else dist.ProcessGroupNCCL
-        self._backend: Any = backend(store, rank, size, timedelta(seconds=timeout_s))  # type: ignore[call-overload]
+        backend: Any = dist.ProcessGroupGloo if device.type == "cpu" else dist.ProcessGroupNCCL
+        self._backend: Any = backend(store, rank, size, timedelta(seconds=timeout_s))
         # NCCL connects on first use, which must not fall inside a graph capture.
         self.all_to_all(self.all_gather(torch.zeros(1, device=device)))
 

@@ -19,4 +19,5 @@ class Rows(NamedTuple):
     weights: Tensor  # [R, K] float32 or the activation dtype
     ids: Tensor  # [R, K] int32 or int64, global
     scale: Tensor | None = None  # see `Quantization`
-    count: Tensor | None = None  # [1] int32 on the device: how many leading rows are live; None is all
+    # [1] int32 on the device: how many leading rows are live; None is all. It hides `tuple.count`.
+    count: Tensor | None = None  # type: ignore[assignment]

@@ -86,7 +86,10 @@ def locked(path: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     path = path.resolve()
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    marker = path.with_name(f".{path.name}.lock")
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.open("a").close()  # filelock would take a file that cannot be made for one that is held
+    lock = FileLock(marker)
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -97,6 +97,7 @@ def _rank_main(rank, size, folder, environment, function, args):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    dist.barrier()  # or a rank that ends at once would break off one that is still connecting
     try:
         result = function(*args), None
     except BaseException:

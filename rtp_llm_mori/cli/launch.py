@@ -35,21 +35,26 @@ def add_rank_flags(parser: ArgumentParser) -> None:
     )
 
 
-def on_ranks(work: Work, args: Namespace) -> int:
-    """Call `work(args, device)` on each rank of a gloo world. The exit status is 0 only if all return 0."""
-    timeout = timedelta(seconds=MoeConfig.from_env(**given_fields(args)).timeout_s)
+def ranks_and_device(args: Namespace) -> tuple[int, str]:
+    """How many ranks the flags or torchrun give, and "cpu" or "cuda". It starts nothing."""
     if dist.is_torchelastic_launched():
         size = int(os.environ["WORLD_SIZE"])
         if args.ep_size not in (None, size):
             raise ValueError(f"--ep_size is {args.ep_size} and torchrun started {size} ranks; drop the flag")
-        args.ep_size = size
-        kind = _device_type(args.device, int(os.environ["LOCAL_WORLD_SIZE"]))
-        return _run(work, args, kind, int(os.environ["LOCAL_RANK"]), timeout=timeout)
-
-    size = args.ep_size = 1 if args.ep_size is None else args.ep_size
+        return size, _device_type(args.device, int(os.environ["LOCAL_WORLD_SIZE"]))
+    size = 1 if args.ep_size is None else args.ep_size
     if not 1 <= size <= MAX_LOCAL_RANKS:
         raise ValueError(f"--ep_size is {size}; it must be between 1 and {MAX_LOCAL_RANKS}")
-    kind = _device_type(args.device, size)
+    return size, _device_type(args.device, size)
+
+
+def on_ranks(work: Work, args: Namespace) -> int:
+    """Call `work(args, device)` on each rank of a gloo world. The exit status is 0 only if all return 0."""
+    timeout = timedelta(seconds=MoeConfig.from_env(**given_fields(args)).timeout_s)
+    size, kind = ranks_and_device(args)
+    args.ep_size = size
+    if dist.is_torchelastic_launched():
+        return _run(work, args, kind, int(os.environ["LOCAL_RANK"]), timeout=timeout)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # local ranks need not listen on the network
     if size == 1:
         return _run(work, args, kind, 0, store=dist.HashStore(), rank=0, world_size=1)
@@ -103,6 +108,7 @@ def _run(work: Work, args: Namespace, kind: str, local_rank: int, **world: Any) 
         if kind == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("gloo", **world)
+        dist.barrier()  # or a rank that fails at once would break off one that is still connecting
         return work(args, device)
     except Exception as error:
         if not isinstance(error, EXPLAINED) or _first_to_fail_here():

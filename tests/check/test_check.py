@@ -1,12 +1,8 @@
 """`check` passes on sound doubles, and names the pair and capacity where a fault is planted."""
 
-import io
 import json
 import os
-import subprocess
-import sys
 from argparse import ArgumentParser
-from contextlib import redirect_stderr
 from functools import partial
 
 import pytest
@@ -17,10 +13,10 @@ import rtp_llm_mori.quant
 from rtp_llm_mori import strategy
 from rtp_llm_mori.check import program
 from rtp_llm_mori.cli import check
-from rtp_llm_mori.cli.main import main
 from rtp_llm_mori.executors.aiter import layout
 from rtp_llm_mori.executors.plain import TorchExperts
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
+from tests import commands
 from tests.aiter.cards import on_both_doubles, on_double
 from tests.aiter.double import Double
 from tests.mori import double as mori
@@ -62,24 +58,15 @@ def failed(report):
 
 
 def test_the_command_reports_and_passes_on_two_ranks():
-    command = [sys.executable, "-m", "rtp_llm_mori", "check", "--ep_size", "2", "--device", "cpu", "--json"]
-    done = subprocess.run(
-        [*command, "--executor", "torch", *SMALL.split()], capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    done = commands.run("check", "--ep_size", 2, "--device", "cpu", "--json", "--executor", "torch", *SMALL.split())
+    assert done.status == 0, done.err
+    report = json.loads(done.out)
     assert [device["arch"] for device in report["devices"]] == ["cpu", "cpu"]
     assert report["libraries"]["torch"] == torch.__version__
     assert [trial["capacity"] for trial in report["trials"]] == [256, 64, 32, 1] * 4
     assert all(0 < trial["error"] < trial["limit"] for trial in report["trials"])
     for words in ("MoriEpIntranodeRouter declines: ", "RocmExpertsBf16 (bf16) declines: It needs", "Passed: 16 trials"):
-        assert words in done.stderr
-
-
-def refused(flags):
-    with redirect_stderr(io.StringIO()) as said:
-        dist.destroy_process_group()  # the command starts its own
-        return main(["check", "--device", "cpu", "--json", *flags.split()]), said.getvalue()
+        assert words in done.err
 
 
 @pytest.mark.parametrize(
@@ -91,8 +78,8 @@ def refused(flags):
     ],
 )
 def test_bad_flags_get_a_message_that_names_the_cause(flags, words):
-    status, said = run_ranks(1, refused, flags)[0]
-    assert status == 1 and words in said and "Traceback" not in said
+    done = commands.run("check", "--device", "cpu", "--json", *flags.split())
+    assert done.status == 1 and words in done.err and "Traceback" not in done.err
 
 
 def test_it_fails_when_what_was_insisted_on_cannot_run(checked):
