@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -91,7 +92,8 @@ def _let_triton_interpret():
 def _rank_main(rank, size, folder, environment, function, args):
     gc.freeze()  # or the first collection would copy every page that the server shares
     # gloo's reader spins until a sender lets go of its lock, so on few cores it must not preempt the sender.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # some container runtimes have only the normal policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _let_triton_interpret()
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
