@@ -41,17 +41,18 @@ def captured(work):
     return do_bench(graph.replay, warmup=5, rep=30, return_mode="median") * 1e3
 
 
-def eager(work):
-    """The median time until a call returns, and until the GPU, idle before it, has finished too."""
+def eager(work, calls=24):
+    """For calls made back to back, the host's time for each, and the time for each until the GPU has finished."""
     times = []
-    for _ in range(40):
+    for _ in range(7):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        work()
-        returned = time.perf_counter()
+        for _ in range(calls):
+            work()
+        issued = time.perf_counter()
         torch.cuda.synchronize()
-        times.append((returned - start, time.perf_counter() - start))
-    return [statistics.median(column) * 1e6 for column in zip(*times, strict=True)]
+        times.append((issued - start, time.perf_counter() - start))
+    return [statistics.median(column) * 1e6 / calls for column in zip(*times, strict=True)]
 
 
 def layer():

@@ -48,9 +48,9 @@ def default_tiles(problem):
 def default_gemms(arch, format, wanted=lambda tile: True):
     """Each default tile of each matrix, with its compiled kernel."""
     kernels = compile_instead_of_launching(arch)
-    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=512, intermediate_size=512)
+    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=576, intermediate_size=512)
     for name, problem in layer.executor.problems.items():
-        x = torch.empty(16, 512, dtype=layer.case.fp8_dtype if problem.fp8 else layer.case.dtype)
+        x = torch.empty(16, problem.k, dtype=layer.case.fp8_dtype if problem.fp8 else layer.case.dtype)
         scale, routes = torch.empty(16, 4) if problem.fp8 else None, torch.empty(128, dtype=torch.int32)
         for tile in filter(wanted, default_tiles(problem)):
             getattr(layer.executor.pipeline, name)(tile, x, scale, routes, 16, 16)

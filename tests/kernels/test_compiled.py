@@ -5,6 +5,7 @@ from importlib.metadata import version
 from unittest import mock
 
 import pytest
+from packaging.version import Version
 
 from rtp_llm_mori.kernels.target import target_of
 from tests.kernels.layers import CPU, FORMATS, Layer, needs_triton
@@ -50,7 +51,8 @@ def test_every_default_gemm_suits_amd(arch, format):
     (costs,) = run_ranks(1, amd_gemms, arch, format, deadline_s=280)
     if format == "mxfp4":
         print(f"{arch}, Triton {version('triton')}: {min(costs):.2f} to {max(costs):.2f} instructions a weight")
-        assert max(costs) <= MOST_INSTRUCTIONS_A_WEIGHT[arch]
+        if Version(version("triton")) >= Version("3.9"):  # the budget is for the current compiler
+            assert max(costs) <= MOST_INSTRUCTIONS_A_WEIGHT[arch]
 
 
 def amd_helpers(arch):
