@@ -42,7 +42,10 @@ class ExpertWeights:
             return Format.MXFP4
         if dtype not in FP8_DTYPES:
             raise ValueError(f"gate_up is {dtype}; use bfloat16, float16, float32, float8_e4m3, or uint8 for MXFP4")
-        per_channel = self.gate_up_scale is not None and self.gate_up_scale.shape[1:2] == self.gate_up.shape[1:2]
+        # With one row each for gate and up, a block is a row too, and only `down` can tell.
+        name = "down" if self.gate_up.shape[1:2] == (2,) else "gate_up"
+        scale = getattr(self, f"{name}_scale")
+        per_channel = scale is not None and scale.shape[1:2] == getattr(self, name).shape[1:2]
         return Format.FP8_CHANNEL if per_channel else Format.FP8_BLOCK
 
     def to_mxfp4(self) -> "ExpertWeights":

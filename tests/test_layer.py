@@ -52,6 +52,11 @@ def test_every_format_and_gate_matches_the_reference(format, fields):
     assert row_error(out, reference(config, weights, x * 4, *routes)) < min(tolerance(format), 2e-2)
 
 
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_channel"])
+def test_fp8_scales_are_told_apart_at_an_inner_width_of_one(format):
+    assert layer(CONFIG.replace(intermediate_size=1), format).case.format.value == format
+
+
 def test_slots_are_added_in_their_own_order():
     config = MoeConfig(hidden_size=1, intermediate_size=1, expert_num=3, moe_k=3, activation="relu")
     moe = FusedMoeFactory(config).create(ExpertWeights(torch.ones(3, 2, 1), torch.ones(3, 1, 1)))
