@@ -29,10 +29,11 @@ def quantize_mxfp4(values: Tensor, *, clip: bool = True) -> tuple[Tensor, Tensor
     if not clip:
         scale += largest & 0x7FFFFF > 0x400000  # a significand above 1.5 would be scaled past 6
     scale.clamp_(min=0)
-    size = blocks.abs() * (254 - scale << 23).view(torch.float32).unsqueeze(-1)
-    # Codes are evenly spaced below 2, from 2 to 4 and above 4, and `round` ties to the even one.
-    codes = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
-    codes = (codes.nan_to_num_(0).clamp_(max=7).byte() | blocks.signbit().byte() << 3).flatten(-2)
+    size = blocks.abs().mul_((254 - scale << 23).view(torch.float32).unsqueeze(-1))
+    # Codes are evenly spaced below 2, from 2 to 4 and above 4, ever wider, so the least of the three counts holds.
+    # `round` ties to the even one.
+    codes = (size * 2).round_().clamp_(max=size.round().add_(2)).clamp_(max=size.mul_(0.5).round_().add_(4))
+    codes = codes.nan_to_num_(0).clamp_(max=7).byte().add_(blocks.signbit(), alpha=8).flatten(-2)
     return codes[..., ::2] | codes[..., 1::2] << 4, scale.masked_fill_(exponent == 0xFF, E8M0_NAN).byte()
 
 

@@ -53,5 +53,5 @@ class Router(Tunable, ABC):
     def combine(self, handle: Handle) -> None:
         """Write to `handle.out` the sum of all ranks' results for each token that was sent."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Free the buffers. The device is idle and every rank has finished its last round."""
