@@ -155,7 +155,7 @@ class Gemm:
         if (found := self._launches.get(tile)) is None:
             found = self._launches[tile] = self._prepare(tile)
         launch, matrix, x_descriptor = found
-        out = x.new_empty((slots, self._width), dtype=self._dtype)
+        out = x.new_empty(slots, self._width, dtype=self._dtype)
         source = ragged_tma.create_ragged_descriptor(x, [tile.tokens // tile.bands, tile.depth]) if x_descriptor else x
         launch((self._programs(tile, pairs), 1, 1), source, x_scale, *matrix, out, routes, *self._scalars)
         return out

@@ -123,8 +123,8 @@ class Quantizer:
         return codes, scales
 
     def _empty(self, like: Tensor, rows: int, width: int) -> tuple[Tensor, Tensor]:
-        codes = like.new_empty((rows, width), dtype=self._dtype)
-        return codes, like.new_empty((rows, self._across), dtype=torch.float32)
+        codes = like.new_empty(rows, width, dtype=self._dtype)
+        return codes, like.new_empty(rows, self._across, dtype=torch.float32)
 
 
 def aligned(x: Tensor) -> Tensor:
