@@ -7,6 +7,8 @@ results.json, results.csv and results.png. The same command resumes a run that w
 import hashlib
 import logging
 import math
+import signal
+import sys
 import threading
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -62,6 +64,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # as orderly a stop as Ctrl-C
     if not is_first_process():
         # The first process hands out the cases, and reports.
         list(one_worker(partial(_launch, args), [], 2 * args.stall_s))

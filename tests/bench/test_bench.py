@@ -104,7 +104,7 @@ def test_a_wrong_result_gets_no_time(tmp_path):
     assert column(tmp_path, "total_us") == [""]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_run_resumes_without_repeating_or_losing_a_row(tmp_path, stop):
     words = (*BALANCED, "--ep_size", 2, "--tokens", 1, 2, 3, "--out", tmp_path)
     table = tmp_path / "results.json"
@@ -113,6 +113,8 @@ def test_a_stopped_run_resumes_without_repeating_or_losing_a_row(tmp_path, stop)
     psutil.Process(first.process.pid).send_signal(stop)
     first.finish()
     assert all_end(workers) and [row.status for row in BENCH_TABLE.read(table)] == ["ok", "pending", "pending"]
+    if stop != signal.SIGKILL:
+        assert column(tmp_path, "status")[0] == "ok" and not list(tmp_path.glob("rtp-llm-mori-*"))
     resumed = run(*words, EXAMPLE_MISHAPS="1:crash")
     assert resumed.status == 0 and "cases to run: 2; 1 more" in resumed.err
     assert column(tmp_path, "tokens") == ["1", "2", "3"]

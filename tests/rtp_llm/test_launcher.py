@@ -79,6 +79,13 @@ def test_the_launcher_explains_why_it_cannot_start(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_the_launcher_needs_none_of_the_libraries_that_no_deps_leaves_out():
+    absent = ["transformers", "safetensors", "fastapi", "pydantic", "ijson", "matplotlib", "tabulate", "tqdm"]
+    imports = "import rtp_llm_mori.cli.main, rtp_llm_mori.hosts.rtp_llm.server"
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); {imports}"
+    assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == 0
+
+
 def test_the_server_module_needs_the_launcher():
     with pytest.raises(ValueError, match="start the server with `rtp-llm-mori rtp-llm`"):
         inherited_options()
