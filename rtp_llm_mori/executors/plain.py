@@ -1,5 +1,7 @@
 """The executor in plain torch, for the CPU and for whatever the others decline."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,8 @@ from rtp_llm_mori.formats import Format
 from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
 from rtp_llm_mori.rows import Rows
 from rtp_llm_mori.weights import ExpertWeights
+
+_FEW_ROWS = 4
 
 
 class TorchExperts(Executor):
@@ -61,7 +65,7 @@ class TorchExperts(Executor):
         """Rows sorted by expert, each times its expert's matrix, in float32."""
         matrices, scales, bias = (getattr(self, name + suffix) for suffix in ("", "_scale", "_bias"))
         products = [
-            F.linear(
+            _product(
                 inputs, matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
             )
             for expert, inputs in zip(used, x.split(sizes), strict=True)
@@ -74,3 +78,11 @@ class TorchExperts(Executor):
             return dequantize_mxfp4(codes, scale, self._dtype)
         halves = (2 if name == "gate_up" else 1, -1)
         return dequantize_fp8(codes.unflatten(0, halves), scale.unflatten(0, halves)).flatten(0, 1)
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    """x @ matrix.T. For a few float32 rows BLAS may use one thread, so then each thread gets a band of the matrix."""
+    if x.dtype != torch.float32 or not x.is_cpu or x.shape[0] > _FEW_ROWS:
+        return F.linear(x, matrix)
+    bands = math.gcd(matrix.shape[0], torch.get_num_threads())
+    return torch.bmm(matrix.view(bands, -1, matrix.shape[1]), x.T.expand(bands, -1, -1)).flatten(0, 1).T
