@@ -70,6 +70,7 @@ class BackendManager:
 
     def start(self):
         parts.connect(self.scenario.ranks(dist.get_rank()), dist.new_subgroups(self.scenario.tp_size)[0])
+        dist.barrier()  # or a rank that is refused at once would break off one that is still connecting
         for model in self.models:
             model.load()
         self._forwards = [model.py_model.forward for model in self.models]
