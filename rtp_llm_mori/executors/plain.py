@@ -1,7 +1,9 @@
 """The executor in plain torch, for the CPU and for whatever the others decline."""
 
 import math
+from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,33 +47,36 @@ class TorchExperts(Executor):
             self.faults.report(Fault.OVERFLOW)
             out.fill_(torch.nan)
             return
-        ids, local = rows.ids[:live], self.case.placement.local
-        token, slot = ((ids >= local.start) & (ids < local.stop)).nonzero(as_tuple=True)
-        experts, by_expert = (ids[token, slot] - local.start).sort(stable=True)
-        used, sizes = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+        # NumPy, because torch takes several times as long over arrays this small.
+        ids, local = rows.ids[:live].cpu().numpy(), self.case.placement.local
+        slots = np.flatnonzero((ids >= local.start) & (ids < local.stop))
+        tokens, experts = slots // ids.shape[1], ids.ravel()[slots] - local.start
+        by_expert = experts.argsort(kind="stable")
+        sizes = {expert: size for expert, size in enumerate(np.bincount(experts).tolist()) if size}
+        index = partial(torch.as_tensor, device=out.device)
 
-        x = rows.x.index_select(0, token[by_expert]).to(self._dtype)
-        hidden = self.case.activation(*self._project("gate_up", x, experts, used, sizes).chunk(2, 1))
-        pairs = self._project("down", hidden.to(self._dtype), experts, used, sizes)
+        x = rows.x.index_select(0, index(tokens[by_expert])).to(self._dtype)
+        hidden = self.case.activation(*self._project("gate_up", x, sizes).chunk(2, 1))
+        pairs = self._project("down", hidden.to(self._dtype), sizes)
 
         # Back in slot order, so that the sum's rounding does not depend on how experts are numbered.
-        pairs = pairs.index_select(0, by_expert.argsort()).mul_(rows.weights[token, slot, None])
-        out[:live] = pairs.new_zeros(live, out.shape[1]).index_add_(0, token, pairs)
+        pairs = pairs.index_select(0, index(by_expert.argsort())).mul_(rows.weights.take(index(slots[:, None])))
+        out[:live] = pairs.new_zeros(live, out.shape[1]).index_add_(0, index(tokens), pairs)
         if (bad := (ids >= self.case.placement.expert_num).any(1)).any():
             self.faults.report(Fault.BAD_ID)
-            out[:live][bad] = torch.nan
+            out[:live][index(bad)] = torch.nan
 
-    def _project(self, name: str, x: Tensor, experts: Tensor, used: list[int], sizes: list[int]) -> Tensor:
-        """Rows sorted by expert, each times its expert's matrix, in float32."""
+    def _project(self, name: str, x: Tensor, sizes: dict[int, int]) -> Tensor:
+        """Runs of rows, one for each expert in `sizes`, each times that expert's matrix, in float32."""
         matrices, scales, bias = (getattr(self, name + suffix) for suffix in ("", "_scale", "_bias"))
-        products = [
-            _product(
-                inputs, matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
-            )
-            for expert, inputs in zip(used, x.split(sizes), strict=True)
-        ]
-        joined = torch.cat(products).float() if used else x.new_empty(0, matrices.shape[1], dtype=torch.float32)
-        return joined if bias is None else joined.add_(bias[experts])
+        if not sizes:
+            return x.new_empty(0, matrices.shape[1], dtype=torch.float32)
+        products = []
+        for expert, inputs in zip(sizes, x.split_with_sizes(list(sizes.values())), strict=True):
+            matrix = matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
+            product = _product(inputs, matrix)
+            products.append(product if bias is None else product.float().add_(bias[expert]))
+        return torch.cat(products).float()
 
     def _expand(self, name: str, codes: Tensor, scale: Tensor) -> Tensor:
         if self.case.format is Format.MXFP4:
