@@ -54,6 +54,8 @@ def run_cases(rig, cases):
         expected, about = reference(config, weights, x, routing, ids), f"case {case}: {format}, {counts}, {config}"
         # A narrow row can cancel to almost nothing, so allow for the size of its terms, which are about 1.
         size = expected.norm(dim=1) + routing.nan_to_num().norm(dim=1)
+        if format.startswith("fp8") and config.intermediate_size < 8:
+            size *= 2  # with so few terms, rounding the tokens to FP8 does not average out
         assert out.shape == x.shape and out.dtype == x.dtype, about
         assert ((out - expected).norm(dim=1) <= rig.tolerance(format) * size).all(), about
 
