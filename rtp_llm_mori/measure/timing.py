@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_LEAST_GAIN = 0.01  # however steady the repeats were
+_LEAST_GAIN = 0.03  # however steady the repeats were: a smaller gain may be a loss on the next batch
 
 
 class Timing(NamedTuple):
