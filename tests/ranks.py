@@ -10,8 +10,10 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -19,6 +21,9 @@ import torch.distributed as dist
 PRELOADED = ["torch", "pytest", "rtp_llm_mori"]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOADED)
+
+IS_TRITON_3_6 = next((each.version.startswith("3.6.") for each in distributions(name="triton")), False)
+needs_amd_interpreter = pytest.mark.skipif(IS_TRITON_3_6, reason="Triton 3.6 cannot interpret FNUZ or dot_scaled")
 
 
 @dataclass
@@ -36,6 +41,8 @@ def poison_fresh_memory():
 def interpreting():
     """Makes Triton kernels that are imported from now on run on this rank's CPU."""
     os.environ["TRITON_INTERPRET"] = "1"
+    if IS_TRITON_3_6:
+        _mend_loop_bounds()
     poison_fresh_memory()
     return torch.device("cpu")
 
@@ -71,6 +78,19 @@ def run_ranks(size, function, *args, **limits):
     ]
     assert not failures, "\n".join(failures)
     return [outcome.value for outcome in outcomes]
+
+
+def _mend_loop_bounds():
+    """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
 
 
 def own_gpu():

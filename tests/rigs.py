@@ -11,7 +11,7 @@ from rtp_llm_mori import MoeConfig
 from tests.aiter import cards as aiter
 from tests.mori import rigs as mori
 from tests.mori.double import needs_wheel
-from tests.ranks import interpreting, own_gpu, poison_fresh_memory
+from tests.ranks import interpreting, needs_amd_interpreter, own_gpu, poison_fresh_memory
 from tests.reference import FORMATS, tolerance
 
 
@@ -87,7 +87,14 @@ RIGS = [
     Rig("mori-double-torch", mori.on_the_double, MORI | TORCH, (1, 2, 3, 4, 6, 8), marks=WHEEL),
     Rig("mori-double-nodes-torch", mori.on_two_double_nodes, MORI | TORCH, (2, 4, 8), marks=WHEEL, nodes=2),
     Rig("mori-ll-double-torch", mori.on_the_double, LOW_LATENCY | TORCH, (3,), marks=WHEEL),
-    Rig("mori-double-triton", mori.on_the_double_with_triton, MORI | TRITON, (2,), TRITON_FORMATS[:3], WHEEL),
+    Rig(
+        "mori-double-triton",
+        mori.on_the_double_with_triton,
+        MORI | TRITON,
+        (2,),
+        TRITON_FORMATS[:3],
+        (*WHEEL, needs_amd_interpreter),
+    ),
     Rig("mori-aiter-doubles", aiter.on_both_doubles, MORI | AITER, (2,), GFX950, WHEEL),
     Rig("mori-nodes-aiter-doubles", aiter.on_two_double_nodes, MORI | AITER, (4,), GFX942, WHEEL, nodes=2),
     GpuRig("nccl-triton", own_gpu, TRITON, CARDS, ("bf16", "mxfp4", "fp8_block", "fp8_channel")),

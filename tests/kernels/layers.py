@@ -1,6 +1,5 @@
 """A Triton executor with random weights, on a GPU, in the interpreter, or only to be compiled."""
 
-import os
 from dataclasses import replace
 from importlib.util import find_spec
 from unittest import mock
@@ -17,7 +16,7 @@ from rtp_llm_mori.kernels.target import target_of
 from rtp_llm_mori.placement import Placement
 from rtp_llm_mori.reference import RandomLayer
 from rtp_llm_mori.rows import Rows
-from tests.ranks import poison_fresh_memory, run_ranks
+from tests.ranks import interpreting, run_ranks
 from tests.reference import reference, row_error, tolerance
 
 FORMATS = ("bf16", "fp16", "mxfp4", "fp8_block", "fp8_channel")
@@ -27,9 +26,7 @@ needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is
 
 
 def _interpreted(check, args):
-    os.environ["TRITON_INTERPRET"] = "1"
-    poison_fresh_memory()
-    check(CPU, *args)
+    check(interpreting(), *args)
 
 
 def in_interpreter(check, *args):

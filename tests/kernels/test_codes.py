@@ -9,6 +9,7 @@ import torch
 from rtp_llm_mori.kernels.target import Decode
 from rtp_llm_mori.kernels.tiles import Tile
 from tests.kernels.layers import Layer, anywhere, in_interpreter, needs_triton
+from tests.ranks import IS_TRITON_3_6, needs_amd_interpreter
 from tests.reference import dense
 
 INNER = 128
@@ -52,10 +53,13 @@ def mxfp4_codes(device, decode, arch="cpu"):
 @anywhere
 @pytest.mark.parametrize("decode", list(Decode))
 def test_mxfp4_with_tiny_ordinary_and_huge_activations(run, decode):
+    if IS_TRITON_3_6 and run is in_interpreter and decode is Decode.NATIVE:
+        pytest.skip(needs_amd_interpreter.kwargs["reason"])
     run(mxfp4_codes, decode)
 
 
 @needs_triton
+@needs_amd_interpreter
 def test_mxfp4_through_fnuz():
     in_interpreter(mxfp4_codes, Decode.FP8, "gfx942")
 
@@ -83,5 +87,6 @@ def test_fp8_in_both_encodings(run):
 
 
 @needs_triton
+@needs_amd_interpreter
 def test_fp8_in_both_encodings_on_a_card_that_multiplies_fnuz():
     in_interpreter(fp8_codes, "gfx942")

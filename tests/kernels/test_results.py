@@ -9,6 +9,7 @@ from rtp_llm_mori import quant
 from rtp_llm_mori.kernels.target import target_of
 from rtp_llm_mori.kernels.tiles import Tile
 from tests.kernels.layers import FORMATS, Layer, anywhere, in_interpreter, needs_triton
+from tests.ranks import needs_amd_interpreter
 
 
 def ragged(device, format, arch="cpu"):
@@ -28,6 +29,7 @@ def amd_formats(device, arch):
 
 
 @needs_triton
+@needs_amd_interpreter
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_amd_layouts_and_tile_order(arch):
     in_interpreter(amd_formats, arch)
