@@ -29,6 +29,13 @@ def _sizes(case: Case) -> Sizes:
     return Sizes.of(case.format, decode, case.config.hidden_size, case.config.intermediate_size)
 
 
+def _buckets(most: int) -> list[int]:
+    found = [1]
+    while found[-1] < most:
+        found.append(min(bucket(found[-1] + 1), most))
+    return found
+
+
 def _interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -63,10 +70,10 @@ class TritonExperts(Executor):
     def scratch_bytes(cls, case: Case) -> int:
         """Room for every slot, since any of them may be local: its routes, its inner row and its result."""
         sizes = _sizes(case)
-        a_slot = 9 + 2 * sizes.inner + 2 * sizes.outputs
+        a_row = case.config.moe_k * (9 + 2 * sizes.inner + 2 * sizes.outputs)
         if case.format in _QUANTIZATION:
-            a_slot += (sizes.inputs + sizes.inner) // FP8_BLOCK * (FP8_BLOCK + 4)
-        return case.max_rows * case.config.moe_k * a_slot
+            a_row += sizes.inputs + case.config.moe_k * (sizes.inner + (sizes.inputs + sizes.inner) // FP8_BLOCK * 4)
+        return case.max_rows * a_row
 
     def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
         from rtp_llm_mori.kernels.pipeline import Pipeline  # it imports Triton
@@ -107,13 +114,12 @@ class TritonExperts(Executor):
         if _interpreted():
             return
         case, most_pairs = self.case, self.case.max_rows * self.case.config.moe_k
-        loads = [1]
-        while loads[-1] < most_pairs:
-            loads.append(bucket(loads[-1] + 1))
-        # On AMD, buffers of 2 GiB or more get kernels of their own, so each tile also meets the largest.
-        for load in {tuple(self.settings(load).values()): load for load in [*loads, *self.pins]}.values():
-            for count in {1, case.max_rows} if case.hardware.is_amd else {1}:
-                self._run_idle(count, load)
+        # On AMD, buffers of 2 GiB or more get kernels of their own, so each tile meets every size that may have one.
+        a_row = self.scratch_bytes(case) // case.max_rows
+        large = [count for count in _buckets(case.max_rows) if case.hardware.is_amd and count * a_row >= 2**31]
+        loads = {tuple(self.settings(load).values()): load for load in [*_buckets(most_pairs), *self.pins]}
+        for count, load in product([1, *large], loads.values()):
+            self._run_idle(count, load)
         for count in {min(2**power, case.max_rows) for power in range(case.max_rows.bit_length() + 1)}:
             self._run_idle(count, min(count * case.config.moe_k, most_pairs))
 

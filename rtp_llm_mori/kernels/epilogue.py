@@ -10,14 +10,14 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
-    if JOB.clamped:
-        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
+def _gated(gate: tl.tensor, up: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    if JOB.limit is not None:
+        gate = tl.minimum(gate, JOB.limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -JOB.limit, JOB.limit, tl.PropagateNan.ALL)
     if JOB.activation == "silu":
         gate *= _sigmoid(gate)
     elif JOB.activation == "gpt_oss":
-        gate *= _sigmoid(alpha * gate)
+        gate *= _sigmoid(JOB.alpha * gate)
         up += 1
     elif JOB.activation == "gelu_tanh":
         gate *= _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
@@ -31,18 +31,17 @@ def _gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, J
 
 @triton.jit
 def finish(
-    acc: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, expert: tl.tensor, output: tl.tensor, n: tl.tensor,
-    limit: tl.tensor, alpha: tl.tensor, JOB: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    acc: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, expert: tl.tensor, output: tl.tensor, JOB: tl.constexpr
+) -> tl.tensor:
     """[tokens, outputs] sums to results. The gate halves the number of columns."""
     TOKENS: tl.constexpr = acc.shape[0]
     ROWS: tl.constexpr = acc.shape[1]
     row = output + tl.arange(0, ROWS)[None, :]
     if row_scale is not None:
-        acc *= tl.load(row_scale + expert * n + row, row < n, 0)
+        acc *= tl.load(row_scale + expert * JOB.n + row, row < JOB.n, 0)
     if bias is not None:
-        acc += tl.load(bias + expert * n + row, row < n, 0)
+        acc += tl.load(bias + expert * JOB.n + row, row < JOB.n, 0)
     if JOB.activation is not None:
         gate, up = acc.reshape(TOKENS, ROWS // 16, 2, 8).permute(0, 1, 3, 2).reshape(TOKENS, ROWS // 2, 2).split()
-        acc = _gated(gate, up, limit, alpha, JOB)
+        acc = _gated(gate, up, JOB)
     return acc

@@ -4,178 +4,188 @@
 # mypy: disable-error-code="assignment, var-annotated"
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools import ragged_tma
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rtp_llm_mori.case import Case
-from rtp_llm_mori.kernels import epilogue, overlap, product
+from rtp_llm_mori.kernels import epilogue, overlap, product, sort, walk
 from rtp_llm_mori.kernels.launch import Launch
 from rtp_llm_mori.kernels.layout import Matrix, round_up
 from rtp_llm_mori.kernels.numerics import narrow
+from rtp_llm_mori.kernels.script import Buffer, Script
 from rtp_llm_mori.kernels.target import Target
 from rtp_llm_mori.kernels.tiles import Tile
 
-GROUP = tl.constexpr(16)  # token tiles of one expert that sweep its weights together, and so share the L2 cache
 DIE_RUN = tl.constexpr(8)  # consecutive tiles that go to one die
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a launch computes, and what follows from its tile."""
+    """What a launch computes, and from `pitch` on what `Gemm.add` finds from its input, card and tile."""
 
+    n: int  # repacked weight rows
+    k: int  # the input's width
+    panel: int
     activation: str | None  # given for the gate/up matrix
-    clamped: bool
+    limit: float | None
+    alpha: float
     decode: str | None  # a `Decode`, for MXFP4 weights
     fnuz: bool
-    panel: int
-    gathered: bool  # the input is the caller's rows, not one row for each sorted pair
     scale_per_token: bool
-    bins: int
-    dies: int
-    overlap: bool
-    even: bool = True  # the input's width is a whole number of steps
+    pitch: int = 0  # of the input's rows
+    gathered: bool = False  # the input is the caller's rows, not one row for each sorted pair
+    bins: int = 0
+    lanes: int = 0
+    dies: int = 1
+    overlap: bool = False
     wgmma: bool = False
     x_descriptor: bool = False
 
+    @property
+    def panels(self) -> int:
+        return -(-self.k // self.panel)
 
-@triton.jit
-def _locate(index: tl.tensor, counts: tl.tensor, ends: tl.tensor, blocks: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
-    """A tile's expert, its first sorted pair, the expert's pairs from there on, and its block of outputs."""
-    passed = ends <= index
-    expert = tl.sum(passed.to(tl.int32))
-    start = tl.sum(tl.where(passed, counts, 0))
-    index -= tl.max(tl.where(passed, ends, 0))
-    rows = tl.sum(tl.where(tl.arange(0, counts.shape[0]) == expert, counts, 0))
-    group = index // (GROUP * blocks) * GROUP
-    height = tl.minimum(tl.cdiv(rows, TOKENS) - group, GROUP)
-    index -= group * blocks
-    skipped = (group + index % height) * TOKENS
-    return expert, start + skipped, rows - skipped, index // height
+    @property
+    def width(self) -> int:
+        """Of a result."""
+        return self.n // 2 if self.activation else self.n
 
 
 @triton.jit
-def _tile(
-    x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, sources: tl.tensor, sizes: tl.tuple, place: tl.tuple,
-    TOKENS: tl.constexpr, JOB: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    n, k, limit, alpha = sizes
-    expert, first, rows, block = place
+def _tile(operands: tl.tuple, place: tl.tuple, TOKENS: tl.constexpr, JOB: tl.constexpr, TILE: tl.constexpr) -> None:
+    x, x_scale, w, w_scale, row_scale, bias, out, routes, handoff = operands
+    expert, pairs, first, rows, block = place
     BAND: tl.constexpr = min(TOKENS, TILE.tokens // TILE.bands)
     BANDS: tl.constexpr = TOKENS // BAND
     ROWS: tl.constexpr = TILE.outputs
-    depth, panels, output = tl.arange(0, TILE.depth), tl.cdiv(k, JOB.panel), block * ROWS
-    origins = ()
-    accs = ()
+    STEPS: tl.constexpr = (JOB.k + TILE.depth - 1) // TILE.depth
+    _, progress, sources, _, _ = sort.sections(routes, 0, JOB.bins)
+    output = block * ROWS
+    origins, lives, accs = (), (), ()
     for band in tl.static_range(BANDS):
         token = band * BAND + tl.arange(0, BAND)
         origin = tl.load(sources + first + token, token < rows, 0) if JOB.gathered else first + token
         origins += (origin.to(tl.int64),)
+        lives += (token < rows,)
         accs += (tl.zeros((BAND, ROWS) if TILE.tokens_left else (ROWS, BAND), tl.float32),)
-    overlap.wait(JOB.overlap and not JOB.gathered and not TILE.persistent)
+    if JOB.overlap and not JOB.gathered and not TILE.persistent:
+        if JOB.activation is None and handoff:  # FP8's inner values are stored twice
+            overlap.wait_for(progress + expert, pairs.to(tl.int64) * (JOB.k if x_scale is None else 2 * JOB.k))
+        else:
+            overlap.wait(True)
 
-    for step in tl.range(tl.cdiv(k, TILE.depth), num_stages=TILE.stages):
+    # A wide tile's step is long enough to hide the load of the next scales, which then skip shared memory.
+    AHEAD: tl.constexpr = x_scale is not None and JOB.wgmma and TILE.tokens_left and not TILE.persistent
+    ahead = product.load_scales(x_scale, w_scale, origins, lives, expert, output, 0, JOB) if AHEAD else ()
+    for step in tl.range(STEPS, num_stages=None if AHEAD else TILE.stages):
+        if AHEAD:
+            scales, later = ahead, tl.minimum(step + 1, STEPS - 1)
+            ahead = product.load_scales(x_scale, w_scale, origins, lives, expert, output, later, JOB)
+        elif x_scale is not None:
+            scales = product.load_scales(x_scale, w_scale, origins, lives, expert, output, step, JOB)
         updated = ()
         for band in tl.static_range(BANDS):
-            live = band * BAND + tl.arange(0, BAND) < rows
             if JOB.x_descriptor:  # rows past the expert's are zeros, which cost neither traffic nor power
                 values = ragged_tma.load_ragged(x, first, rows, [band * BAND, step * TILE.depth])
             else:
-                wanted = live[:, None] if JOB.even else live[:, None] & (depth[None, :] < k - step * TILE.depth)
-                values = tl.load(x + (origins[band][:, None] * k + depth[None, :]) + step * TILE.depth, wanted, 0.0)
-            at = origins[band] if JOB.scale_per_token else origins[band] * panels + step
-            scale = 1.0 if x_scale is None else tl.load(x_scale + at, live, 0)
+                values = product.load_tokens(x, origins[band], lives[band], step, JOB, TILE)
             if band == 0:
-                weights, scales = product.load_weights(w, w_scale, expert, output, step, n, panels, JOB, TILE)
-            updated += (product.multiply(accs[band], values, scale, weights, scales, JOB, TILE),)
+                weights, exponents = product.load_weights(w, w_scale, expert, output, step, JOB, TILE)
+            scale = exponents if x_scale is None else product.scale_of(scales, band, TILE)
+            updated += (product.multiply(accs[band], values, weights, scale, JOB, TILE),)
         accs = updated
 
     COLUMNS: tl.constexpr = ROWS if JOB.activation is None else ROWS // 2
-    width = n if JOB.activation is None else tl.multiple_of(n // 2, 16)
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     for band in tl.static_range(BANDS):
         acc = accs[band] if TILE.tokens_left else accs[band].T
-        result = epilogue.finish(acc, row_scale, bias, expert, output, n, limit, alpha, JOB)
-        token = band * BAND + tl.arange(0, BAND)
-        pointers = out + first.to(tl.int64) * width + (token[:, None] * width + column)
-        tl.store(pointers, narrow(result, out.dtype.element_ty), (token < rows)[:, None] & (column < width))
+        result = narrow(epilogue.finish(acc, row_scale, bias, expert, output, JOB), out.dtype.element_ty)
+        token = band * BAND + tl.arange(0, BAND)[:, None]
+        wanted = token < rows if JOB.width % COLUMNS == 0 else (token < rows) & (column < JOB.width)
+        tl.store(out + first.to(tl.int64) * JOB.width + (token * JOB.width + column), result, wanted)
+    if JOB.overlap and JOB.activation is not None and not TILE.persistent and handoff:
+        overlap.report(progress + expert, tl.minimum(rows, TOKENS) * tl.minimum(JOB.width - block * COLUMNS, COLUMNS))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["x_scale"])
 def grouped_gemm(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, routes: tl.tensor, n: tl.tensor, k: tl.tensor, limit: tl.tensor, alpha: tl.tensor,
-    JOB: tl.constexpr, TILE: tl.constexpr,
+    out: tl.tensor, routes: tl.tensor, handoff: tl.tensor, JOB: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out[sorted pair] = its input @ w[its expert].T, for `n` repacked weight rows and inputs `k` wide."""
+    """out[sorted pair] = its input @ w[its expert].T. With `handoff`, kernels wait for each other expert by expert."""
     # Right after the sort there is nothing to do before waiting, and a flattened loop would move loads above a wait.
     overlap.wait(JOB.overlap and (JOB.gathered or TILE.persistent))
     overlap.release(JOB.overlap)
-    counts = tl.load(routes + tl.arange(0, JOB.bins), cache_modifier=".cg")
-    blocks = tl.cdiv(n, TILE.outputs)
-    tiles = tl.cdiv(counts, TILE.tokens) * blocks
-    ends = tl.cumsum(tiles)
-    program, sources, sizes = tl.program_id(0), routes + JOB.bins, (n, k, limit, alpha)
+    BLOCKS: tl.constexpr = (JOB.n + TILE.outputs - 1) // TILE.outputs
+    program = tl.program_id(0)
     if JOB.dies > 1:  # programs are dealt to the dies in turn
         turn = program % (JOB.dies * DIE_RUN)
         program += turn % JOB.dies * DIE_RUN + turn // JOB.dies - turn
-    WIDTHS: tl.constexpr = TILE.widths
+    counts = walk.load_counts(routes, JOB.bins, JOB.lanes)
+    tiles, place = walk.locate(program, counts, TILE.tokens, BLOCKS)
+    operands = (x, x_scale, w, w_scale, row_scale, bias, out, routes, handoff)
     # Hoisting the epilogue's addresses out of this loop would spill registers.
     for index in tl.range(
-        program, tl.sum(tiles), tl.num_programs(0), flatten=TILE.persistent, disable_licm=not TILE.persistent
+        program, tiles, tl.num_programs(0), flatten=TILE.persistent, disable_licm=not TILE.persistent
     ):
-        place = _locate(index, counts, ends, blocks, TILE.tokens)
+        if TILE.persistent:
+            place = walk.locate(index, counts, TILE.tokens, BLOCKS)[1]
+        elif index != program:  # a rare second tile is not worth the registers that would keep the counts
+            place = walk.locate(index, walk.load_counts(routes, JOB.bins, JOB.lanes), TILE.tokens, BLOCKS)[1]
         # An expert's last tile is only as wide as it has to be.
-        if WIDTHS == 1 or place[2] > TILE.tokens // 2:
-            _tile(x, x_scale, w, w_scale, row_scale, bias, out, sources, sizes, place, TILE.tokens, JOB, TILE)
-        elif WIDTHS == 2 or place[2] > TILE.tokens // 4:
-            _tile(x, x_scale, w, w_scale, row_scale, bias, out, sources, sizes, place, TILE.tokens // 2, JOB, TILE)
+        if TILE.widths == 1 or place[3] > TILE.tokens // 2:
+            _tile(operands, place, TILE.tokens, JOB, TILE)
+        elif TILE.widths == 2 or place[3] > TILE.tokens // 4:
+            _tile(operands, place, TILE.tokens // 2, JOB, TILE)
         else:
-            _tile(x, x_scale, w, w_scale, row_scale, bias, out, sources, sizes, place, TILE.tokens // 4, JOB, TILE)
-    overlap.wait(JOB.overlap)
+            _tile(operands, place, TILE.tokens // 4, JOB, TILE)
+    overlap.finish(JOB.overlap)
 
 
 class Gemm:
     """Multiplies by one repacked matrix, with any tile."""
 
-    def __init__(self, case: Case, target: Target, job: Job, matrix: Matrix, n: int, k: int) -> None:
-        self._target, self._job, self._matrix, self._n, self._k = target, job, matrix, n, k
-        self._dtype, self._processors = case.dtype, case.hardware.processors
-        self._experts, self._scalars = len(case.placement.local), (n, k, case.activation.limit, case.activation.alpha)
-        self._width = n // 2 if job.activation else n
-        self._launches: dict[Tile, tuple[Launch, tuple[Any, ...], bool]] = {}
+    def __init__(self, case: Case, target: Target, job: Job, matrix: Matrix) -> None:
+        self.job, self._target, self._matrix, self._processors = job, target, matrix, case.hardware.processors
 
-    def __call__(self, tile: Tile, x: Tensor, x_scale: Tensor | None, routes: Tensor, slots: int, pairs: int) -> Tensor:
-        """[slots, width] results, of which as many rows are written as there are local pairs."""
-        if (found := self._launches.get(tile)) is None:
-            found = self._launches[tile] = self._prepare(tile)
-        launch, matrix, x_descriptor = found
-        out = x.new_empty(slots, self._width, dtype=self._dtype)
-        source = ragged_tma.create_ragged_descriptor(x, [tile.tokens // tile.bands, tile.depth]) if x_descriptor else x
-        launch((self._programs(tile, pairs), 1, 1), source, x_scale, *matrix, out, routes, *self._scalars)
-        return out
-
-    def _programs(self, tile: Tile, pairs: int) -> int:
-        """One for each tile that is likely, so that the hardware balances them. They loop if there are more."""
-        tiles = (min(pairs, self._experts) + pairs // tile.tokens) * -(-self._n // tile.outputs)
-        tiles = min(tiles, self._processors) if tile.persistent else tiles
-        return round_up(tiles, self._job.dies * DIE_RUN.value) if self._job.dies > 1 else tiles
-
-    def _prepare(self, tile: Tile) -> tuple[Launch, tuple[Any, ...], bool]:
+    def add(
+        self,
+        script: Script,
+        tile: Tile,
+        routes: sort.Routes,
+        x: Buffer,
+        x_scale: Buffer | None,
+        out: Buffer,
+        gathered: bool,
+        handoff: bool,
+    ) -> None:
+        """Write as many rows of `out` as there are local pairs."""
+        target, (values, *scales_and_bias) = self._target, self._matrix
         job = replace(
-            self._job,
-            even=self._k % tile.depth == 0,
-            wgmma=self._target.hopper and tile.warps >= 4,
-            x_descriptor=tile.descriptors and not self._job.gathered and tile.widths <= tile.bands,
+            self.job,
+            pitch=x.pitch,
+            gathered=gathered,
+            bins=routes.bins,
+            lanes=target.lanes,
+            dies=target.dies,
+            overlap=target.hopper,
+            wgmma=target.hopper and tile.warps >= 4,
+            x_descriptor=tile.descriptors and not gathered and tile.widths <= tile.bands,
         )
-        options = dict(self._target.options, num_warps=tile.warps, num_stages=tile.stages)
+        options = dict(target.options, num_warps=tile.warps, num_stages=tile.stages)
         if tile.registers:
             options["maxnreg"] = tile.registers
-        values, *scales_and_bias = self._matrix
+        band = [tile.tokens // tile.bands, tile.depth]
+        source = ragged_tma.create_ragged_descriptor(x, band) if job.x_descriptor else x
         weights = TensorDescriptor.from_tensor(values, [tile.outputs, tile.depth]) if tile.descriptors else values
-        return Launch(grouped_gemm, (job, tile), **options), (weights, *scales_and_bias), job.x_descriptor
+        launch, grid = Launch(grouped_gemm, (job, tile), **options), (self._programs(tile, routes), 1, 1)
+        script.add(launch, grid, source, x_scale, weights, *scales_and_bias, out, routes.buffer, handoff)
+
+    def _programs(self, tile: Tile, routes: sort.Routes) -> int:
+        """One for each tile that is likely, so that the hardware balances them. They loop if there are more."""
+        tiles, dies = routes.tiles(tile.tokens) * -(-self.job.n // tile.outputs), self._target.dies
+        tiles = min(tiles, self._processors) if tile.persistent else tiles
+        return round_up(tiles, dies * DIE_RUN.value) if dies > 1 else tiles

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from triton.compiler import CompiledKernel
 
+Grid = tuple[int, int, int]
+
 _HIP = torch.version.hip is not None
 
 
@@ -21,17 +23,26 @@ class Launch:
         self.kernel = kernel
         self.constants = constants  # the kernel's last parameters
         self.options = options
-        self._compiled: dict[tuple[bool, ...], CompiledKernel | None] = {}  # None in the interpreter
+        self._compiled: dict[tuple[bool, ...], CompiledKernel | None] = {}
 
-    def __call__(self, grid: tuple[int, int, int], *args: Any) -> None:
+    def __call__(self, grid: Grid, *args: Any) -> None:
         key = _within_2_gib(args) if _HIP else ()
         if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = self.kernel[grid](*args, *self.constants, **self.options)
+            self._compiled[key] = self.through_triton(grid, *args)
         else:
-            # As Inductor launches: without the hooks of Triton's own profiler, which cost more than the launch.
-            stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
-            head = (stream, compiled.function, compiled.packed_metadata, None, None, None)
-            compiled.run(*grid, *head, *args, *self.constants)
+            compiled.run(*self.run_arguments(compiled, grid, current_stream(), args))
+
+    def through_triton(self, grid: Grid, *args: Any) -> CompiledKernel | None:
+        """Launch the slow way. It gives the variant that ran, except in the interpreter."""
+        return self.kernel[grid](*args, *self.constants, **self.options)
+
+    def run_arguments(self, compiled: CompiledKernel, grid: Grid, stream: Any, args: Any) -> tuple[Any, ...]:
+        """As Inductor launches: without the hooks of Triton's own profiler, which cost more than the launch."""
+        return (*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *args, *self.constants)
+
+
+def current_stream() -> int:
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 
 
 def _within_2_gib(args: tuple[Any, ...]) -> tuple[bool, ...]:

@@ -115,9 +115,7 @@ def _pack_mxfp4(
 
     def scales(expert: Tensor) -> Tensor:
         packed = _panels(arrange(expert), panel // MX_BLOCK)
-        if decode is Decode.BF16:  # a word for rows r and r + 8
-            return packed.reshape(-1, 2, 8, 2).transpose(1, 2).reshape(-1, 2)
-        return packed
+        return _bf16_scales(packed) if decode is Decode.BF16 else packed
 
     row_scale = arrange((excess[..., 0].int() + 127 << 23).view(torch.float32)) if excess.any() else None
     return _stack(words, values), _stack(scales, shifted), row_scale
@@ -132,6 +130,12 @@ def _bf16_words(codes: Tensor) -> Tensor:
     spare = sign << 14 | (high ^ low) << 13 | low << 11 | middle << 10  # decoding adds `low` to the bit of `high`
     halves = placed[0] | placed[1] >> 3 | placed[2] >> 6 | spare
     return halves[0] | halves[1] << 16
+
+
+def _bf16_scales(scales: Tensor) -> Tensor:
+    """A word for rows r and r + 8, turned so that two of its four bytes lie where bfloat16 has its exponent."""
+    words = scales.reshape(-1, 2, 8, 2).transpose(1, 2).reshape(-1, 4).view(torch.int32)
+    return (words << 7 | words >> 25 & 127).view(torch.uint8).reshape(-1, 2)
 
 
 def _fp8_words(codes: Tensor) -> Tensor:

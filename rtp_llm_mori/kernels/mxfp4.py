@@ -32,30 +32,36 @@ def _scaled_pair(bits: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def through_bf16(words: tl.tensor, scales: tl.tensor, WGMMA: tl.constexpr) -> tl.tensor:
+def through_bf16(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """A code's bits, put at 15, 8, 7 and 6, are the bfloat16 number 2^-126 times its value.
 
     Each half word holds four codes. Three need a shift at most; the fourth lies in the bits left over,
-    and one multiplication moves them all. Without WGMMA the columns come out as `by_fours` orders them.
+    and one multiplication moves them all.
     """
     PANELS: tl.constexpr = words.shape[0]
     ROWS: tl.constexpr = words.shape[1] // 8
     words = words.to(tl.uint32, bitcast=True).reshape(PANELS, ROWS // 16, 8, 4, 4)
-    scales = tl.join(scales << 7, scales >> 1) & 0x7F807F80
+    scales = scales.to(tl.uint32, bitcast=True)
+    scales = tl.join(scales, scales >> 8 | scales << 24) & 0x7F807F80
     scales = tl.join(scales.to(tl.int16), (scales >> 16).to(tl.int16))
     scale = scales.permute(0, 1, 3, 2).reshape(PANELS, ROWS // 16, 8, 1, 4)
     even = tl.join(_scaled_pair(words, scale), _scaled_pair(words << 6, scale))
     odd = tl.join(_scaled_pair(words << 3, scale), _scaled_pair((words >> 5 & 0x03600360) * 69, scale))
     # (panel, sixteen rows, row, lane, half of the rows, group, half word, upper code, odd code)
     values = tl.join(even, odd).reshape(PANELS, ROWS // 16, 8, 4, 2, 2, 2, 2, 2)
-    values = values.permute(1, 4, 2, 0, 5, 7, 8, 3, 6) if WGMMA else values.permute(1, 4, 2, 0, 5, 7, 3, 8, 6)
-    return values.reshape(ROWS, PANELS * 64)
+    return values.permute(1, 4, 2, 0, 5, 7, 8, 3, 6).reshape(ROWS, PANELS * 64)
 
 
 @triton.jit
-def by_fours(x: tl.tensor) -> tl.tensor:
-    """For mma.sync Triton gives a thread four columns in a row, not two. Both operands are reordered to suit."""
-    return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
+def by_fours(halves: tl.tensor) -> tl.tensor:
+    """[rows, 2, depth / 2] to [rows, depth], taking two columns from each half in turn.
+
+    For mma.sync Triton gives a thread four columns in a row, and two instructions take two each. In this order
+    each instruction reads one half, whose registers are already next to each other.
+    """
+    ROWS: tl.constexpr = halves.shape[0]
+    HALF: tl.constexpr = halves.shape[2]
+    return halves.reshape(ROWS, 2, HALF // 2, 2).permute(0, 2, 1, 3).reshape(ROWS, 2 * HALF)
 
 
 @triton.jit

@@ -3,18 +3,22 @@
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment"
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rtp_llm_mori.kernels import overlap, sort
-from rtp_llm_mori.kernels.launch import Launch
+from rtp_llm_mori.formats import FP8_BLOCK
+from rtp_llm_mori.kernels import overlap, sort, walk
+from rtp_llm_mori.kernels.launch import Grid, Launch
 from rtp_llm_mori.kernels.numerics import narrow
+from rtp_llm_mori.kernels.script import Buffer, Script
 from rtp_llm_mori.kernels.target import Target
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.kernels.tiles import Tile
 
 MOST_PROGRAMS = 8192  # in one dimension of a grid; they loop over the rest
 AT_A_TIME = 4096  # values that a program quantises
@@ -36,16 +40,14 @@ def _quantize(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     return narrow(values * (1 / scale)[:, None], dtype), scale
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["count", "rows"])
 def quantize_rows(
-    x: tl.tensor, counts: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, RAGGED: tl.constexpr, BINS: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, count: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, RAGGED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All rows, or as many as the sort's `counts` add up to. RAGGED says that a row's last block is short."""
+    """The live rows, while the sort runs. RAGGED says that a row's last block is short."""
     overlap.release(OVERLAP)
-    if counts is not None:
-        rows = tl.sum(tl.load(counts + tl.arange(0, BINS), cache_modifier=".cg"))
-    overlap.wait(OVERLAP)
+    rows = sort.live_rows(count, rows)[0]
     across = tl.cdiv(width, BLOCK)
     total = rows.to(tl.int64) * across
     for base in range(tl.program_id(0).to(tl.int64) * BLOCKS, total, tl.num_programs(0) * BLOCKS):
@@ -54,9 +56,39 @@ def quantize_rows(
         if RAGGED:
             column += (block % across)[:, None] * BLOCK
             at, wanted = (block // across)[:, None] * width + column, wanted & (column < width)
-        quantized, scale = _quantize(tl.load(x + at, wanted, 0), codes.dtype.element_ty)
+        quantized, scale = _quantize(tl.load(x + at, wanted, 0, cache_modifier=".cg"), codes.dtype.element_ty)
         tl.store(codes + at, quantized, wanted)
         tl.store(scales + block, scale, block < total)
+    overlap.finish(OVERLAP)
+
+
+@triton.jit
+def quantize_inner(
+    x: tl.tensor, routes: tl.tensor, codes: tl.tensor, scales: tl.tensor, handoff: tl.tensor,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCKS: tl.constexpr, BINS: tl.constexpr, LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The rows between the GEMMs, in tiles of TOKENS by BLOCKS blocks of 128, so that each is of one expert."""
+    overlap.release(OVERLAP)
+    ACROSS: tl.constexpr = WIDTH // 128
+    PARTS: tl.constexpr = (ACROSS + BLOCKS - 1) // BLOCKS
+    counts, progress = walk.load_counts(routes, BINS, LANES), sort.sections(routes, 0, BINS)[1]
+    for index in range(tl.program_id(0), walk.locate(0, counts, TOKENS, PARTS)[0], tl.num_programs(0)):
+        expert, pairs, first, rows, part = walk.locate(index, counts, TOKENS, PARTS)[1]
+        if OVERLAP and handoff:
+            overlap.wait_for(progress + expert, pairs.to(tl.int64) * WIDTH)
+        else:
+            overlap.wait(OVERLAP)
+        token, across = tl.arange(0, TOKENS * BLOCKS) // BLOCKS, part * BLOCKS + tl.arange(0, TOKENS * BLOCKS) % BLOCKS
+        block, wanted = (first + token).to(tl.int64) * ACROSS + across, (token < rows) & (across < ACROSS)
+        at = block[:, None] * 128 + tl.arange(0, 128)[None, :]
+        quantized, scale = _quantize(tl.load(x + at, wanted[:, None], 0), codes.dtype.element_ty)
+        tl.store(codes + at, quantized, wanted[:, None])
+        tl.store(scales + block, scale, wanted)
+        if OVERLAP and handoff:
+            columns = tl.minimum(ACROSS - part * BLOCKS, BLOCKS) * 128
+            overlap.report(progress + expert, tl.minimum(rows, TOKENS) * columns)
+    overlap.finish(OVERLAP)
 
 
 @triton.jit(do_not_specialize=["x_scale", "count", "rows"])
@@ -69,7 +101,7 @@ def quantize_to_pairs(
 
     The sort has already waited for `x`, so a row is ready by the time that its routes are.
     """
-    positions = sort.sections(routes, rows * TOP_K, BINS)[2]
+    positions = sort.sections(routes, rows * TOP_K, BINS)[3]
     across, block = tl.cdiv(width, BLOCK), tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     column = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     for row in range(tl.program_id(1), sort.live_rows(count, rows)[0], tl.num_programs(1)):
@@ -86,45 +118,68 @@ def quantize_to_pairs(
             routed += (tl.load(positions + row * TOP_K + slot).to(tl.int64),)
         for slot in tl.static_range(TOP_K):
             if routed[slot] >= 0:
-                tl.store(codes + routed[slot] * stride + column, quantized, column < stride)
+                tl.store(codes + routed[slot] * stride + column, quantized, column < width)
                 tl.store(scales + routed[slot] * across + block, scale, block < across)
     overlap.wait(OVERLAP)
 
 
-class Quantizer:
-    """Quantises 16-byte aligned rows of one width and dtype: in blocks, a power of two wide, or with None whole."""
+def _shape(target: Target, width: int, block: int | None) -> tuple[int, int, int, dict[str, Any]]:
+    """A block's width, the blocks in a row, the blocks that a program takes at a time, and the launch's options."""
+    block = block or max(FP8_BLOCK, triton.next_power_of_2(width))
+    options = {"num_warps": max(128, min(block // 32, 512)) // target.lanes, **dict(target.options)}
+    return block, -(-width // block), max(1, AT_A_TIME // block), options
 
-    def __init__(self, target: Target, width: int, block: int | None, dtype: torch.dtype, bins: int = 1) -> None:
-        self._target, self._width, self._dtype, self._bins = target, width, dtype, bins
-        self._stride = -(-width // 128) * 128  # of sorted pairs, which are padded with zeros for the GEMM
-        self._block = block = block or max(128, triton.next_power_of_2(width))
-        self._across = -(-width // block)
-        self._together = max(1, AT_A_TIME // block)
-        self._options = {"num_warps": max(128, min(block // 32, 512)) // target.lanes, **dict(target.options)}
-        constants = (block, self._together, width % block != 0, bins, target.hopper)
-        self._in_place = Launch(quantize_rows, constants, **self._options)
-        self._to_pairs: dict[tuple[bool, bool], Launch] = {}
 
-    def __call__(self, x: Tensor, counts: Tensor | None, expected_rows: int) -> tuple[Tensor, Tensor]:
-        codes, scales = self._empty(x, x.shape[0], self._width)
-        if programs := min(-(-expected_rows * self._across // self._together), MOST_PROGRAMS):
-            self._in_place((programs, 1, 1), x, counts, codes, scales, x.shape[0], self._width)
-        return codes, scales
+def _for_rows(target: Target, width: int, block: int | None) -> tuple[Launch, int, Callable[[int], Grid]]:
+    """The launch, the scales in a row, and the grid for so many rows."""
+    block, across, together, options = _shape(target, width, block)
+    launch = Launch(quantize_rows, (block, together, width % block != 0, target.hopper), **options)
+    return launch, across, lambda rows: (min(-(-rows * across // together), MOST_PROGRAMS), 1, 1)
 
-    def to_pairs(self, x: Tensor, rows: Rows, routes: Tensor, expected_rows: int) -> tuple[Tensor, Tensor]:
-        count, top_k = rows.ids.shape
-        together = min(self._together, 1 << (self._across - 1).bit_length())
-        if (key := (rows.scale is None, rows.count is None)) not in self._to_pairs:
-            constants = (self._block, together, top_k, self._bins, self._target.hopper)
-            self._to_pairs[key] = Launch(quantize_to_pairs, constants, **self._options)
-        codes, scales = self._empty(x, count * top_k, self._stride)
-        grid = (-(-self._across // together), min(expected_rows, MOST_PROGRAMS), 1)
-        self._to_pairs[key](grid, x, rows.scale, rows.count, routes, codes, scales, count, self._width, self._stride)
-        return codes, scales
 
-    def _empty(self, like: Tensor, rows: int, width: int) -> tuple[Tensor, Tensor]:
-        codes = like.new_empty(rows, width, dtype=self._dtype)
-        return codes, like.new_empty(rows, self._across, dtype=torch.float32)
+def add_rows(
+    script: Script, target: Target, routes: sort.Routes, x: Buffer, block: int | None, dtype: torch.dtype
+) -> tuple[Buffer, Buffer]:
+    """Codes and scales of the caller's rows."""
+    rows, width = x.shape
+    launch, across, grid = _for_rows(target, width, block)
+    codes, scales = script.scratch(rows, width, dtype), script.scratch(rows, across, torch.float32)
+    script.add(launch, grid(routes.rows), x, routes.count, codes, scales, script.rows, width)
+    return codes, scales
+
+
+def add_to_pairs(
+    script: Script,
+    target: Target,
+    routes: sort.Routes,
+    x: Buffer,
+    x_scale: Buffer | None,
+    codes: Buffer,
+    block: int | None,
+) -> Buffer:
+    """Fill `codes`, and give their scales."""
+    width = x.shape[1]
+    block, across, together, options = _shape(target, width, block)
+    together = min(together, triton.next_power_of_2(across))
+    launch = Launch(quantize_to_pairs, (block, together, routes.top_k, routes.bins, target.hopper), **options)
+    grid = (-(-across // together), min(routes.rows, MOST_PROGRAMS), 1)
+    scales = script.scratch(routes.slots, across, torch.float32)
+    script.add(launch, grid, x, x_scale, routes.count, routes.buffer, codes, scales, script.rows, width, codes.pitch)
+    return scales
+
+
+def add_inner(
+    script: Script, target: Target, routes: sort.Routes, x: Buffer, dtype: torch.dtype, tile: Tile, handoff: bool
+) -> tuple[Buffer, Buffer]:
+    """Codes and scales of the rows between the GEMMs, the first of which used `tile`."""
+    slots, width = x.shape
+    _, across, _, options = _shape(target, width, FP8_BLOCK)
+    tokens, blocks = min(tile.tokens // 4, 8), 8
+    codes, scales = script.scratch(slots, width, dtype), script.scratch(slots, across, torch.float32)
+    launch = Launch(quantize_inner, (width, tokens, blocks, routes.bins, target.lanes, target.hopper), **options)
+    grid = (routes.tiles(tokens) * -(-across // blocks), 1, 1)
+    script.add(launch, grid, x, routes.buffer, codes, scales, handoff)
+    return codes, scales
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -133,10 +188,15 @@ def aligned(x: Tensor) -> Tensor:
 
 
 @cache
-def _quantizer(width: int, block: int | None, dtype: torch.dtype, source: torch.dtype, on: torch.device) -> Quantizer:
-    return Quantizer(Target(), width, block, dtype)
+def _alone(width: int, block: int | None, *specialised_on: object) -> tuple[Launch, int, Callable[[int], Grid]]:
+    return _for_rows(Target(), width, block)
 
 
 def quantize_fp8(x: Tensor, block: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Codes [R, H] and float32 scales: one for each `block` columns (a power of two), or with None one a row."""
-    return _quantizer(x.shape[1], block, dtype, x.dtype, x.device)(aligned(x.contiguous()), None, x.shape[0])
+    rows, width = x.shape
+    launch, across, grid = _alone(width, block, dtype, x.dtype, x.device)
+    codes, scales = x.new_empty(rows, width, dtype=dtype), x.new_empty(rows, across, dtype=torch.float32)
+    if rows:
+        launch(grid(rows), aligned(x.contiguous()), None, codes, scales, rows, width)
+    return codes, scales

@@ -3,17 +3,14 @@
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment, var-annotated"
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from rtp_llm_mori.kernels import overlap, sort
 from rtp_llm_mori.kernels.launch import Launch
 from rtp_llm_mori.kernels.numerics import narrow
+from rtp_llm_mori.kernels.script import Buffer, Script
 from rtp_llm_mori.kernels.target import Target
-from rtp_llm_mori.rows import Rows
 
 MOST_ROWS = 8192  # in a grid; programs loop over the rest
 SMALL_BATCH = 2**20  # values, up to which latency matters more than bandwidth
@@ -32,7 +29,7 @@ def sum_slots(
 ) -> None:  # fmt: skip
     """AT_ONCE starts all of a row's loads before it uses the first, at the cost of registers for every slot."""
     overlap.release(OVERLAP)
-    positions = sort.sections(routes, rows * TOP_K, BINS)[2]
+    positions = sort.sections(routes, rows * TOP_K, BINS)[3]
     live, overflow = sort.live_rows(count, rows)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     for row in range(tl.program_id(1), live, tl.num_programs(1)):
@@ -57,23 +54,12 @@ def sum_slots(
     overlap.wait(OVERLAP)
 
 
-class Reducer:
-    def __init__(self, target: Target, width: int, top_k: int, bins: int) -> None:
-        self._target, self._width, self._top_k, self._bins = target, width, top_k, bins
-        self._launches: dict[tuple[Any, ...], tuple[Launch, int]] = {}
-
-    def __call__(self, results: Tensor, rows: Rows, routes: Tensor, out: Tensor, expected_rows: int) -> None:
-        at_once = expected_rows * self._width <= SMALL_BATCH and self._top_k <= 16
-        key = (at_once, rows.weights.dtype, rows.count is None, out.data_ptr() % 16 == 0)
-        if key not in self._launches:
-            self._launches[key] = self._prepare(at_once)
-        launch, across = self._launches[key]
-        grid = (across, min(expected_rows, MOST_ROWS), 1)
-        launch(grid, results, rows.weights, rows.count, routes, out, out.shape[0], self._width, results.shape[1])
-
-    def _prepare(self, at_once: bool) -> tuple[Launch, int]:
-        target = self._target
-        columns = min(2048 if at_once else 4096, max(1024, triton.next_power_of_2(self._width)))
-        warps = max(1, columns // (16 if at_once else 32) // target.lanes)
-        constants = (self._top_k, self._bins, columns, at_once, target.hopper)
-        return Launch(sum_slots, constants, num_warps=warps, **dict(target.options)), -(-self._width // columns)
+def add(script: Script, target: Target, routes: sort.Routes, results: Buffer, weights: Buffer, out: Buffer) -> None:
+    width = out.shape[1]
+    at_once = routes.rows * width <= SMALL_BATCH and routes.top_k <= 16
+    columns = 1024 if at_once else min(4096, max(1024, triton.next_power_of_2(width)))
+    warps = max(1, columns // (8 if at_once else 32) // target.lanes)
+    constants = (routes.top_k, routes.bins, columns, at_once, target.hopper)
+    launch = Launch(sum_slots, constants, num_warps=warps, **dict(target.options))
+    grid = (-(-width // columns), min(routes.rows, MOST_ROWS), 1)
+    script.add(launch, grid, results, weights, routes.count, routes.buffer, out, script.rows, width, results.pitch)

@@ -3,18 +3,18 @@
 With local experts 4 and 5, the ids [[5, 9], [4, 5]] give
 
     counts     [1, 2, 0, ...]      pairs of each local expert, BINS of them
+    progress   [0, 0, 0, ...]      int64: the values that later kernels have stored for each expert
     sources    [1, 0, 1]           the row of each sorted pair
     positions  [1, FOREIGN, 0, 2]  where each slot of each live row went
 
-The three lie in one int32 tensor, the routes. Program (e, s) lists expert e's pairs in segment s of
+The four lie in one int32 tensor, the routes. Program (e, s) lists expert e's pairs in segment s of
 the ids. If there are several segments, a launch before it counts the pairs in each.
 """
 
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment"
 
-from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -24,6 +24,7 @@ from torch import Tensor
 from rtp_llm_mori.faults import Fault
 from rtp_llm_mori.kernels import overlap
 from rtp_llm_mori.kernels.launch import Launch
+from rtp_llm_mori.kernels.script import Buffer, Script
 from rtp_llm_mori.kernels.target import Target
 from rtp_llm_mori.placement import Placement
 
@@ -39,8 +40,9 @@ LONG_SEGMENT = (128, 32)
 
 @triton.jit
 def sections(routes: tl.tensor, slots: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
-    """Counts, sources, positions, and each segment's counts."""
-    return routes, routes + BINS, routes + BINS + slots, routes + BINS + slots + slots
+    """Counts, progress, sources, positions, and each segment's counts."""
+    progress, sources = (routes + BINS).to(tl.pointer_type(tl.int64)), routes + 3 * BINS
+    return routes, progress, sources, sources + slots, sources + slots + slots
 
 
 @triton.jit
@@ -69,7 +71,7 @@ def count_segments(
         found = _load_ids(ids, base + tl.arange(0, THREADS * ITEMS), slots, live)
         ours = (found >= first) & (found < first + experts)
         pairs = tl.histogram(tl.where(ours, found - first, 0).to(tl.int32), BINS, mask=ours)
-        tl.store(sections(routes, slots, BINS)[3] + segment * BINS + tl.arange(0, BINS), pairs)
+        tl.store(sections(routes, slots, BINS)[4] + segment * BINS + tl.arange(0, BINS), pairs)
 
 
 @triton.jit
@@ -96,7 +98,7 @@ def sort_pairs(
     overlap.wait(OVERLAP)
     overlap.release(OVERLAP)
     expert, segment, slots = tl.program_id(0), tl.program_id(1), rows * TOP_K
-    counts, sources, positions, table = sections(routes, slots, BINS)
+    counts, progress, sources, positions, table = sections(routes, slots, BINS)
     live, overflow = live_rows(count, rows)
     live *= TOP_K
     if SEGMENTED and (segment > 0) & (segment * (THREADS * ITEMS) >= live):
@@ -113,6 +115,8 @@ def sort_pairs(
             tl.store(positions + slot, tl.where(bad, FAULTY, FOREIGN), foreign & (slot < live))
             hits |= bad.to(tl.int32)
         tl.store(counts + tl.arange(0, BINS), 0, tl.arange(0, BINS) >= experts)
+        if OVERLAP:
+            tl.store(progress + tl.arange(0, BINS), 0)
         tl.store(flags + BAD_ID, 1, tl.max(hits) > 0)
         tl.store(flags + OVERFLOW, 1, overflow)
     else:
@@ -139,43 +143,38 @@ def sort_pairs(
             hits ^= lowest
 
 
-def bins_for(target: Target, experts: int) -> int:
-    return max(target.lanes, triton.next_power_of_2(experts))
+class Routes(NamedTuple):
+    """The sort's result, and what later launches need to know of it."""
+
+    buffer: Buffer
+    count: Buffer | None  # of live rows
+    top_k: int
+    slots: int  # the most pairs that there can be
+    experts: int
+    bins: int
+    pairs: int  # about how many are live and local
+    rows: int  # and how many rows
+
+    def tiles(self, tokens: int) -> int:
+        """How many tiles of this many tokens are likely at most."""
+        return min(self.pairs, self.experts) + self.pairs // tokens
 
 
-@lru_cache(maxsize=1024)
-def _segmentation(slots: int) -> tuple[int, int, int]:
+def add(
+    script: Script, target: Target, placement: Placement, ids: Buffer, count: Buffer | None, pairs: int, flags: Tensor
+) -> Routes:
+    """Sort [R, K] global ids."""
+    (rows, top_k), experts = ids.shape, len(placement.local)
+    slots, bins = rows * top_k, max(target.lanes, triton.next_power_of_2(experts))
     threads, items = next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)
-    return threads, items, -(-slots // (threads * items))
-
-
-class Sorter:
-    def __init__(self, target: Target, placement: Placement, top_k: int, flags: Tensor) -> None:
-        self._target, self._top_k, self._flags = target, top_k, flags
-        self._first, self._experts, self._expert_num = placement.local.start, len(placement.local), placement.expert_num
-        self._bins = bins_for(target, self._experts)
-        self._launches: dict[tuple[Any, ...], tuple[Launch, Launch]] = {}
-
-    def __call__(self, ids: Tensor, count: Tensor | None) -> Tensor:
-        """The routes of [R, K] global ids."""
-        rows = ids.shape[0]
-        slots = rows * self._top_k
-        threads, items, segments = _segmentation(slots)
-        key = (threads, items, segments > 1, ids.dtype, count is None)
-        if key not in self._launches:
-            self._launches[key] = self._prepare(threads, items, segments > 1)
-        count_all, sort_all = self._launches[key]
-        routes = ids.new_empty(self._bins * (1 + segments) + 2 * slots, dtype=torch.int32)
-        args = (ids, count, routes, rows, self._first, self._experts)
-        if segments > 1:
-            count_all((segments, 1, 1), *args)
-        sort_all((self._experts + 1, segments, 1), *args, self._expert_num, self._flags)
-        return routes
-
-    def _prepare(self, threads: int, items: int, segmented: bool) -> tuple[Launch, Launch]:
-        target, options = self._target, dict(self._target.options)
-        constants = (self._top_k, self._bins, threads, items, target.hopper)
-        return (
-            Launch(count_segments, constants, num_warps=1024 // target.lanes, **options),
-            Launch(sort_pairs, (*constants, segmented), num_warps=threads // target.lanes, **options),
-        )
+    segments, options = -(-slots // (threads * items)), dict(target.options)
+    routes = script.scratch(1, bins * (3 + segments) + 2 * slots, torch.int32)
+    args = (ids, count, routes, script.rows, placement.local.start, experts)
+    constants = (top_k, bins, threads, items, target.hopper)
+    if segments > 1:
+        launch = Launch(count_segments, constants, num_warps=1024 // target.lanes, **options)
+        script.add(launch, (segments, 1, 1), *args)
+    launch = Launch(sort_pairs, (*constants, segments > 1), num_warps=threads // target.lanes, **options)
+    script.add(launch, (experts + 1, segments, 1), *args, placement.expert_num, flags)
+    pairs = max(1, min(pairs, slots))
+    return Routes(routes, count, top_k, slots, experts, bins, pairs, min(rows, pairs))

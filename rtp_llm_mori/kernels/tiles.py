@@ -8,6 +8,8 @@ from rtp_llm_mori.formats import Format
 from rtp_llm_mori.kernels.layout import TALLEST_TILE
 from rtp_llm_mori.kernels.target import Decode, Target
 
+LONG_PREFILL = 384  # pairs an expert
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -69,6 +71,13 @@ def choose(problem: Problem, pairs: int) -> Tile:
     return tile
 
 
+def hands_off(target: Target, format: Format, experts: int, pairs: int, gate_up: Tile, down: Tile) -> bool:
+    """Whether the down GEMM starts on each expert as soon as its rows are there."""
+    # A few tiles that are bound by memory end together anyway, and beside very many the last ones do not matter.
+    worthwhile = (pairs >= 16 or format is Format.MXFP4) and pairs <= LONG_PREFILL * experts
+    return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
+
+
 def _ladder(problem: Problem, rows: float) -> Ladder:
     if not problem.target.hopper:
         return _portable(problem)
@@ -85,7 +94,7 @@ def _hopper_dense(problem: Problem, rows: float) -> Ladder:
         (5, Tile(16, 64, 128 if rows < 104 or problem.k > 4096 else 64, 4, 4)),
         (24, Tile(64, 128, 64, 4, 4, widths=3)),
         (56, Tile(128, 128, 64, 4, 3, widths=3)),
-        (144, wide),
+        (LONG_PREFILL, wide),
         (math.inf, wide if problem.gated else flowing),
     ]
 
@@ -96,15 +105,15 @@ def _hopper_fp8(problem: Problem, rows: float) -> Ladder:
         (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4)),
         (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
         (14, Tile(32, 128, 128, 4, 3, widths=2)),
-        (40, middle),  # descriptors cost host time, which a small batch cannot hide
-        (144, replace(middle, descriptors=True)),
-        (math.inf, Tile(128, 128, 128, 4, 3, bands=2, tokens_left=True, descriptors=True)),
+        (24 if problem.gated else 0, middle),
+        (56, replace(middle, descriptors=True)),
+        (math.inf, Tile(128, 128, 128, 4, 3, widths=2, bands=2, tokens_left=True, descriptors=True)),
     ]
 
 
 def _hopper_mxfp4(problem: Problem, rows: float) -> Ladder:
     """Decoding is bound by instructions, and one warp issues few: the fewer the rows, the fewer each gets."""
-    wide = (math.inf, Tile(128, 128, 64, 8, 4, widths=3, registers=128))
+    wide = (math.inf, Tile(128, 128, 128, 8, 3, widths=3, registers=128))
     if rows < 192 and problem.k > 4096:
         return [(5, Tile(8, 16, 512, 1, 5 if rows < 64 else 3)), (96, Tile(32, 64, 256, 4, 3, widths=2)), wide]
     few = Tile(8, 16, 512, 1, 3) if rows < 96 else Tile(8, 32, 512 if problem.k > 2048 else 256, 2, 3)

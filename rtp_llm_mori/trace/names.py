@@ -17,7 +17,10 @@ _PATTERNS = (
     (ROUTING, MORI.pattern),
     (ROUTING, r"^(remap_ids|pack_blocks)$"),  # ours
     (ROUTING, r"deep_ep|(?i:moe_?a2a|moe_?comm)"),  # DeepEP; TensorRT-LLM and FlashInfer
-    (EXPERTS, r"^(count_segments|sort_pairs|quantize_(rows|to_pairs)|grouped_gemm|sum_slots|expand_rows)$"),  # ours
+    (
+        EXPERTS,
+        r"^(count_segments|sort_pairs|quantize_(rows|to_pairs|inner)|grouped_gemm|sum_slots|expand_rows)$",
+    ),  # ours
     (EXPERTS, r"^(merge_routes|deliver_results)$"),  # ours, around AITER
     (REST, r"moeSoftmax|moeTopK|moe_fused_gate|(?i:topk_?gating|grouped_topk)"),  # the gate is the model's
     # AITER (fmoe_*, kernel_moe_*gemm, mfma_moe1, MoeSorting*), vLLM and SGLang (fused_moe_kernel, moe_align_*), ...

@@ -68,6 +68,15 @@ class Layer:
         self.executor.run(Rows(x, weights, ids, scale, count), out, pairs)
         return out
 
+    def sorting(self, tensors):
+        """A script for ids, their count and any other tensors that starts with the sort, and its routes."""
+        from rtp_llm_mori.kernels import sort
+        from rtp_llm_mori.kernels.script import Script
+
+        script, target = Script(len(tensors[0]), tensors), target_of(self.case.hardware.arch)
+        ids, count = script.arguments[:2]
+        return script, sort.add(script, target, self.case.placement, ids, count, len(tensors[0]), self.faults.flags)
+
     def error(self, out, x, weights, ids):
         return row_error(out, reference(self.config, self.weights, x, weights, ids, self.local.start))
 

@@ -2,9 +2,8 @@
 
 import os
 import re
+from dataclasses import asdict
 from types import SimpleNamespace
-
-import torch
 
 from rtp_llm_mori.kernels import tiles
 from tests.kernels.layers import CPU, Layer
@@ -29,7 +28,7 @@ def compile_instead_of_launching(arch):
     def compile_only(self, grid, *args):
         kernels.append(self.kernel.warmup(*args, *self.constants, grid=grid, **self.options))
 
-    Launch.__call__ = compile_only
+    Launch.through_triton = compile_only
     return kernels
 
 
@@ -48,13 +47,12 @@ def default_tiles(problem):
 def default_gemms(arch, format, wanted=lambda tile: True):
     """Each default tile of each matrix, with its compiled kernel."""
     kernels = compile_instead_of_launching(arch)
-    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=576, intermediate_size=512)
+    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=2880, intermediate_size=2048, expert_num=1, moe_k=1)
     for name, problem in layer.executor.problems.items():
-        x = torch.empty(16, problem.k, dtype=layer.case.fp8_dtype if problem.fp8 else layer.case.dtype)
-        scale, routes = torch.empty(16, 4) if problem.fp8 else None, torch.empty(128, dtype=torch.int32)
         for tile in filter(wanted, default_tiles(problem)):
-            getattr(layer.executor.pipeline, name)(tile, x, scale, routes, 16, 16)
-            yield tile, kernels[-1]
+            layer.executor.pin(1, {name: asdict(tile)})
+            layer(*layer.random.batch(16), pairs=1)
+            yield tile, [kernel for kernel in kernels if kernel.name == "grouped_gemm"][-2 if problem.gated else -1]
 
 
 def matrix_loops(assembly):

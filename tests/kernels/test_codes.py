@@ -17,9 +17,12 @@ INNER = 128
 
 def read_back(layer, tile, diagonal, scale=None):
     """Expert 0's down matrix [H, INNER], times the diagonal."""
-    pipeline, device = layer.executor.pipeline, diagonal.device
-    routes = pipeline.sort(torch.zeros(INNER, 1, dtype=torch.int32, device=device), None)
-    return pipeline.down(tile, diagonal, scale, routes, INNER, INNER).T.double()
+    ids = diagonal.new_zeros(INNER, 1, dtype=torch.int32)
+    out = diagonal.new_empty(INNER, layer.config.hidden_size, dtype=layer.case.dtype)
+    script, routes = layer.sorting(tensors := (ids, None, diagonal, scale, out))
+    layer.executor.pipeline.down.add(script, tile, routes, *script.arguments[2:], gathered=False, handoff=False)
+    script(tensors)
+    return out.T.double()
 
 
 def every_mxfp4(weights):

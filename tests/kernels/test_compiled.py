@@ -57,7 +57,7 @@ def test_every_default_gemm_suits_amd(arch, format):
 
 def amd_helpers(arch):
     kernels = compile_instead_of_launching(arch)
-    with mock.patch("rtp_llm_mori.kernels.gemm.Launch"):
+    with mock.patch("rtp_llm_mori.kernels.gemm.Gemm.add"):
         for format, sizes in (("fp8_block", (1, 32, 256, 1024, 2048, 2049)), ("fp8_channel", (1,))):
             layer = Layer(CPU, format, arch=arch, hidden_size=7168, intermediate_size=1, expert_num=8, moe_k=8)
             for rows in sizes:
@@ -70,7 +70,7 @@ def amd_helpers(arch):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_the_other_kernels_suit_amd(arch):
     (names,) = run_ranks(1, amd_helpers, arch, deadline_s=280)
-    assert names >= {"count_segments", "sort_pairs", "quantize_to_pairs", "quantize_rows", "sum_slots"}
+    assert names >= {"count_segments", "sort_pairs", "quantize_rows", "quantize_inner", "sum_slots"}
 
 
 def hopper_mxfp4():

@@ -90,7 +90,7 @@ def test_no_batch_compiles_after_warmup_and_the_layer_compiles_whole(monkeypatch
         moe = factory.create(ExpertWeights(**layer.weights.tensors()))
         factory.warmup()
         with monkeypatch.context() as patch:
-            patch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: pytest.fail(f"{kernel} was not warm"))
+            patch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: pytest.fail(f"{fn.name} was cold"))
             for tokens in (*range(1, 50), 171, 600, 683, 1500):
                 batch = layer.random.batch(tokens)
                 assert layer.error(moe(*batch), *batch) < layer.limit

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from rtp_llm_mori import quant
-from rtp_llm_mori.kernels.target import target_of
 from rtp_llm_mori.kernels.tiles import Tile
 from tests.kernels.layers import FORMATS, Layer, anywhere, in_interpreter, needs_triton
 from tests.ranks import needs_amd_interpreter
@@ -64,11 +63,11 @@ def test_a_load_far_above_the_estimate(run):
 
 def sorts(device):
     layer = Layer(device, "bf16", ep_size=2, expert_num=8, moe_k=5)
-    bins = target_of(layer.case.hardware.arch).lanes
     for rows, live in ((25, 25), (26, 0), (400, 333), (3276, 3276), (3500, 2500)):
         ids = torch.randint(-1, 8, (rows, 5), device=device)
-        routes = layer.executor.pipeline.sort(ids, torch.tensor([live], dtype=torch.int32, device=device))
-        counts, sources, positions = routes[: bins + 2 * ids.numel()].split([bins, ids.numel(), ids.numel()])
+        script, routes = layer.sorting(tensors := (ids, torch.tensor([live], dtype=torch.int32, device=device)))
+        bins, sizes = routes.bins, [routes.bins, 2 * routes.bins, ids.numel(), ids.numel()]
+        counts, _, sources, positions = script.view(routes.buffer, script(tensors))[: sum(sizes)].split(sizes)
         local, positions = ids[:live].flatten() - 4, positions[: live * 5].long()
         (ours,) = (local >= 0).nonzero(as_tuple=True)
         assert counts.tolist() == local[ours].bincount(minlength=bins).tolist()

@@ -56,11 +56,25 @@ def test_it_says_why_it_declines(monkeypatch):
     assert "gfx90a has no FP8" in TritonExperts.declines(replace(case, format=Format.FP8_BLOCK))
 
 
+def record_variants(monkeypatch, arch):
+    """The set that every later launch adds itself to, as Triton tells launches apart."""
+    variants = set()
+
+    def kind(arg):
+        small = arg.ptr_range() < 2**31 if arch.startswith("gfx") and hasattr(arg, "ptr_range") else None
+        return getattr(arg, "dtype", type(arg)), small
+
+    def record(launch, grid, *args):
+        variants.add((launch.kernel.fn, launch.constants, *launch.options.items(), *map(kind, args)))
+
+    monkeypatch.setattr("rtp_llm_mori.kernels.launch.Launch.through_triton", record)
+    return variants
+
+
 @needs_triton
 @pytest.mark.parametrize(("arch", "format"), list(product(["sm_90", "gfx942"], ["bf16", "mxfp4", "fp8_block"])))
 def test_warmup_makes_every_launch_that_a_later_call_needs(arch, format, monkeypatch):
-    launches = set()
-    monkeypatch.setattr("rtp_llm_mori.kernels.launch.Launch.__call__", lambda self, *_: launches.add(self))
+    launches = record_variants(monkeypatch, arch)
     layer = Layer(CPU, format, arch=arch, ep_size=2, expert_num=16, moe_k=6, max_tokens_per_rank=5000)
     layer.executor.pin(40, {"down": {"stages": 5 if arch == "sm_90" else 2, "outputs": 64, "warps": 2}})
     layer.executor.warmup()
@@ -70,6 +84,18 @@ def test_warmup_makes_every_launch_that_a_later_call_needs(arch, format, monkeyp
         for pairs in (1, 37, rows * 3, rows * 6):
             layer(x, weights, ids.to(dtype), pairs=pairs)
             layer(x, weights.bfloat16(), ids.to(dtype), count=rows, pairs=pairs)
+    assert launches == warm
+
+
+@needs_triton
+def test_warmup_meets_every_mix_of_buffers_under_and_over_2_gib(monkeypatch):
+    launches = record_variants(monkeypatch, "gfx942")
+    layer = Layer(CPU, "fp8_block", arch="gfx942", ep_size=5, hidden_size=384, moe_k=4, max_tokens_per_rank=10**6)
+    layer.executor.case = replace(layer.case, hardware=replace(layer.case.hardware, device=torch.device("meta")))
+    layer.executor.warmup()
+    warm = set(launches)
+    for rows, pairs in product(range(500_000, 5_000_001, 250_000), (1, 200, 10**6)):
+        layer(*(part.to("meta").expand(rows, -1) for part in layer.random.batch(1)), pairs=pairs)
     assert launches == warm
 
 
