@@ -14,7 +14,7 @@ from rtp_llm_mori.kernels.gemm import Gemm, Job
 from rtp_llm_mori.kernels.layout import Matrix, Sizes
 from rtp_llm_mori.kernels.script import Script
 from rtp_llm_mori.kernels.target import Target
-from rtp_llm_mori.kernels.tiles import Tile, hands_off
+from rtp_llm_mori.kernels.tiles import Tile, has_handoff
 from rtp_llm_mori.plan import bucket
 from rtp_llm_mori.rows import Rows
 
@@ -57,7 +57,7 @@ class Pipeline:
         case, target = self._case, self._target
         x, weights, ids, scale, count, out = script.arguments
         routes = sort.add(script, target, case.placement, ids, count, pairs, self._flags)
-        handoff = hands_off(target, case.format, routes.experts, routes.pairs, gate_up, down)
+        handoff = has_handoff(target, case.format, routes.experts, routes.pairs, gate_up, down)
         inner = script.scratch(routes.slots, self.gate_up.job.width, case.dtype)
         results = script.scratch(routes.slots, self.down.job.width, case.dtype)
         fp8, gathered = case.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL), True

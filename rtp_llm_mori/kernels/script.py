@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
+from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.kernels import launch as launching
-from rtp_llm_mori.kernels.launch import Grid, Launch
+from rtp_llm_mori.kernels.launch import Grid, Launch, current_stream
 from rtp_llm_mori.kernels.layout import round_up
 from rtp_llm_mori.kernels.numerics import INTERPRETED
 
@@ -50,14 +50,10 @@ class Script:
     """
 
     def __init__(self, capacity: int, like: Sequence[Tensor | None]) -> None:
-        self.capacity = capacity
-        self._values = values = [0] * (2 + len(like))
-        self._stream, self.rows = Variable(values, 0), Variable(values, 1)
-        self.arguments: list[Any] = [
-            None if tensor is None else Buffer(values, 2 + at, tensor.dtype, (capacity, width), width)
-            for at, tensor in enumerate(like)
-            for width in [0 if tensor is None else tensor.shape[-1]]
-        ]
+        self._values: list[int] = []  # of the variables, in this call
+        self._lock = Lock()
+        self._stream, self.rows = Variable(*self._place()), Variable(*self._place())
+        self.arguments: list[Any] = [self._stand_in(tensor, capacity) for tensor in like]
         self._offsets: list[int] = []  # of the scratch buffers
         self._scratch_bytes = 0
         self._steps: list[tuple[Launch, Grid, tuple[Any, ...]]] = []
@@ -65,8 +61,7 @@ class Script:
         self._fixed: list[Any] = []  # the other arguments of all replays
 
     def scratch(self, rows: int, width: int, dtype: torch.dtype) -> Buffer:
-        buffer = Buffer(self._values, len(self._values), dtype, (rows, width), width)
-        self._values.append(0)
+        buffer = Buffer(*self._place(), dtype, (rows, width), width)
         self._offsets.append(self._scratch_bytes)
         self._scratch_bytes += round_up(buffer.ptr_range(), 256)
         return buffer
@@ -79,20 +74,30 @@ class Script:
         scratch = tensors[0].new_empty(self._scratch_bytes, dtype=torch.uint8)
         start = scratch.data_ptr()
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        self._values[1:] = [tensors[0].shape[0], *addresses, *[start + offset for offset in self._offsets]]
-        if self._replays:
-            self._values[0] = launching.current_stream()
-            table = self._values + self._fixed
-            for run, pick in self._replays:
-                run(*pick(table))
-        else:
-            self._first_call(tensors, scratch)
+        with self._lock:
+            self._values[1:] = [tensors[0].shape[0], *addresses, *[start + offset for offset in self._offsets]]
+            if self._replays:
+                self._values[0] = current_stream()
+                table = self._values + self._fixed
+                for run, pick in self._replays:
+                    run(*pick(table))
+            else:
+                self._first_call(tensors, scratch)
         return scratch
 
     def view(self, buffer: Buffer, scratch: Tensor) -> Tensor:
         """A scratch buffer's elements, in a row."""
         offset = self._offsets[buffer.index - 2 - len(self.arguments)]
         return scratch[offset : offset + buffer.ptr_range()].view(buffer.dtype)
+
+    def _place(self) -> tuple[list[int], int]:
+        """Room for one more variable."""
+        self._values.append(0)
+        return self._values, len(self._values) - 1
+
+    def _stand_in(self, tensor: Tensor | None, rows: int) -> Buffer | None:
+        place = self._place()
+        return None if tensor is None else Buffer(*place, tensor.dtype, (rows, tensor.shape[-1]), tensor.shape[-1])
 
     def _first_call(self, tensors: Sequence[Any], scratch: Tensor) -> None:
         def for_triton(arg: Any) -> Any:

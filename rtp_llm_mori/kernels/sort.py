@@ -14,6 +14,7 @@ the ids. If there are several segments, a launch before it counts the pairs in e
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment"
 
+from math import isqrt
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ BAD_ID = tl.constexpr(Fault.BAD_ID.value)
 OVERFLOW = tl.constexpr(Fault.OVERFLOW.value)
 
 # Threads, and ids for each. The first that holds all ids is used, or else several long segments.
-SEGMENTS = ((128, 1), (256, 2), (512, 4), (512, 16), (512, 32))
+SEGMENTS = ((128, 1), (128, 2), (128, 8), (256, 8), (512, 16), (512, 32))
 LONG_SEGMENT = (128, 32)
 
 
@@ -156,8 +157,8 @@ class Routes(NamedTuple):
     rows: int  # and how many rows
 
     def tiles(self, tokens: int) -> int:
-        """How many tiles of this many tokens are likely at most."""
-        return min(self.pairs, self.experts) + self.pairs // tokens
+        """How many tiles of this many tokens are likely at most. A few pairs may well be a standard deviation more."""
+        return min(self.pairs + isqrt(self.pairs) + 1, self.experts + self.pairs // tokens, self.slots)
 
 
 def add(

@@ -71,10 +71,10 @@ def choose(problem: Problem, pairs: int) -> Tile:
     return tile
 
 
-def hands_off(target: Target, format: Format, experts: int, pairs: int, gate_up: Tile, down: Tile) -> bool:
+def has_handoff(target: Target, format: Format, experts: int, pairs: int, gate_up: Tile, down: Tile) -> bool:
     """Whether the down GEMM starts on each expert as soon as its rows are there."""
     # A few tiles that are bound by memory end together anyway, and beside very many the last ones do not matter.
-    worthwhile = (pairs >= 16 or format is Format.MXFP4) and pairs <= LONG_PREFILL * experts
+    worthwhile = format is Format.MXFP4 or 16 <= pairs <= LONG_PREFILL * experts
     return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
 
 
@@ -90,10 +90,11 @@ def _hopper_dense(problem: Problem, rows: float) -> Ladder:
     wide = Tile(128, 256, 64, 8, 4, widths=2, tokens_left=True)
     flowing = Tile(128, 256, 64, 8, 3, tokens_left=True, descriptors=True, persistent=True)
     return [
+        (2 if rows < 104 and problem.k <= 2048 else 0, Tile(8, 32, 64, 2, 5)),
         # Few programs, or long ones that end alone, need more bytes in flight.
         (5, Tile(16, 64, 128 if rows < 104 or problem.k > 4096 else 64, 4, 4)),
         (24, Tile(64, 128, 64, 4, 4, widths=3)),
-        (56, Tile(128, 128, 64, 4, 3, widths=3)),
+        (32, Tile(128, 128, 64, 4, 3, widths=3)),
         (LONG_PREFILL, wide),
         (math.inf, wide if problem.gated else flowing),
     ]
@@ -116,9 +117,9 @@ def _hopper_mxfp4(problem: Problem, rows: float) -> Ladder:
     wide = (math.inf, Tile(128, 128, 128, 8, 3, widths=3, registers=128))
     if rows < 192 and problem.k > 4096:
         return [(5, Tile(8, 16, 512, 1, 5 if rows < 64 else 3)), (96, Tile(32, 64, 256, 4, 3, widths=2)), wide]
-    few = Tile(8, 16, 512, 1, 3) if rows < 96 else Tile(8, 32, 512 if problem.k > 2048 else 256, 2, 3)
+    few = Tile(8, 16, 256, 1, 4) if rows < 48 else Tile(8, 32, 256, 2, 4)
     return [
-        (2 if rows < (400 if problem.k >= 2048 else 320) else 0, few),
+        (2 if rows < (400 if problem.gated or problem.k < 1024 else 700) else 0, few),
         (2 if rows > 512 else 0, Tile(8, 64, 128, 2, 3)),  # more of these fit a processor than of the next
         (5, Tile(16, 64, 128, 2, 3, widths=2)),
         (24, Tile(32, 128, 128, 4, 3, widths=2, registers=128)),

@@ -73,6 +73,29 @@ def test_the_other_kernels_suit_amd(arch):
     assert names >= {"count_segments", "sort_pairs", "quantize_rows", "quantize_inner", "sum_slots"}
 
 
+def hopper_launches(format):
+    kernels = compile_instead_of_launching("sm_90")
+    layer = Layer(CPU, format, arch="sm_90")
+    layer(*layer.random.batch(100), pairs=300)
+    return [
+        (kernel.name, re.findall(r"griddepcontrol\.wait|ld\.acquire|\.release\.add", kernel.asm["ptx"]))
+        for kernel in kernels
+    ]
+
+
+def test_on_hopper_every_kernel_waits_and_those_that_are_waited_for_report():
+    (launches,) = run_ranks(1, hopper_launches, "fp8_block", deadline_s=280)
+    assert all("griddepcontrol.wait" in found for _, found in launches)
+    assert [(name, "ld.acquire" in found, ".release.add" in found) for name, found in launches] == [
+        ("sort_pairs", False, False),
+        ("quantize_to_pairs", False, False),
+        ("grouped_gemm", False, True),
+        ("quantize_inner", True, True),
+        ("grouped_gemm", True, False),
+        ("sum_slots", False, False),
+    ]
+
+
 def hopper_mxfp4():
     return [kernel.asm["ttgir"] for _, kernel in default_gemms("sm_90", "mxfp4", lambda tile: tile.warps == 8)]
 

@@ -63,7 +63,7 @@ def test_a_load_far_above_the_estimate(run):
 
 def sorts(device):
     layer = Layer(device, "bf16", ep_size=2, expert_num=8, moe_k=5)
-    for rows, live in ((25, 25), (26, 0), (400, 333), (3276, 3276), (3500, 2500)):
+    for rows, live in ((25, 25), (26, 0), (200, 199), (400, 333), (3276, 3276), (3500, 2500)):
         ids = torch.randint(-1, 8, (rows, 5), device=device)
         script, routes = layer.sorting(tensors := (ids, torch.tensor([live], dtype=torch.int32, device=device)))
         bins, sizes = routes.bins, [routes.bins, 2 * routes.bins, ids.numel(), ids.numel()]
@@ -114,6 +114,18 @@ def faults(device, format):
 @pytest.mark.parametrize("format", ["bf16", "fp8_block"])
 def test_a_bad_id_or_a_nan_spoils_its_own_row_and_a_bad_count_all(run, format):
     run(faults, format)
+
+
+def one_bucket(device):
+    """These sizes share a script, which is written for the largest."""
+    layer = Layer(device, "fp8_block", ep_size=2)
+    for rows in (18, 20, 17):
+        layer.check(rows, pairs=30)
+
+
+@anywhere
+def test_batches_of_nearly_the_same_size(run):
+    run(one_bucket)
 
 
 def shifted(tensor):
