@@ -57,7 +57,7 @@ class Pipeline:
         case, target = self._case, self._target
         x, weights, ids, scale, count, out = script.arguments
         routes = sort.add(script, target, case.placement, ids, count, pairs, self._flags)
-        handoff = has_handoff(target, case.format, routes.experts, routes.pairs, gate_up, down)
+        handoff = has_handoff(target, case.format, routes.pairs, gate_up, down)
         inner = script.scratch(routes.slots, self.gate_up.job.width, case.dtype)
         results = script.scratch(routes.slots, self.down.job.width, case.dtype)
         fp8, gathered = case.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL), True

@@ -8,8 +8,6 @@ from rtp_llm_mori.formats import Format
 from rtp_llm_mori.kernels.layout import TALLEST_TILE
 from rtp_llm_mori.kernels.target import Decode, Target
 
-LONG_PREFILL = 384  # pairs an expert
-
 
 @dataclass(frozen=True)
 class Tile:
@@ -71,10 +69,10 @@ def choose(problem: Problem, pairs: int) -> Tile:
     return tile
 
 
-def has_handoff(target: Target, format: Format, experts: int, pairs: int, gate_up: Tile, down: Tile) -> bool:
+def has_handoff(target: Target, format: Format, pairs: int, gate_up: Tile, down: Tile) -> bool:
     """Whether the down GEMM starts on each expert as soon as its rows are there."""
-    # A few tiles that are bound by memory end together anyway, and beside very many the last ones do not matter.
-    worthwhile = format is Format.MXFP4 or 16 <= pairs <= LONG_PREFILL * experts
+    # A few tiles that are bound by memory end together anyway.
+    worthwhile = format is Format.MXFP4 or pairs >= 16
     return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
 
 
@@ -95,7 +93,7 @@ def _hopper_dense(problem: Problem, rows: float) -> Ladder:
         (5, Tile(16, 64, 128 if rows < 104 or problem.k > 4096 else 64, 4, 4)),
         (24, Tile(64, 128, 64, 4, 4, widths=3)),
         (32, Tile(128, 128, 64, 4, 3, widths=3)),
-        (LONG_PREFILL, wide),
+        (384, wide),
         (math.inf, wide if problem.gated else flowing),
     ]
 
@@ -106,7 +104,7 @@ def _hopper_fp8(problem: Problem, rows: float) -> Ladder:
         (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4)),
         (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
         (14, Tile(32, 128, 128, 4, 3, widths=2)),
-        (24 if problem.gated else 0, middle),
+        (40 if problem.gated else 0, middle),  # it gathers its rows, which saves copying them
         (56, replace(middle, descriptors=True)),
         (math.inf, Tile(128, 128, 128, 4, 3, widths=2, bands=2, tokens_left=True, descriptors=True)),
     ]
