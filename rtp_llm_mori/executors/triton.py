@@ -58,8 +58,8 @@ class TritonExperts(Executor):
             return "Its MXFP4 kernels need bfloat16 activations, since the scales exceed float16's range."
         if case.format in _QUANTIZATION and not target_of(arch).fp8:
             return f"{arch} has no FP8 matrix instructions that it can use."
-        if case.max_rows * case.config.moe_k >= 2**29:
-            return "It numbers a round's slots in 29 bits; lower max_tokens_per_rank."
+        if case.max_rows * case.config.moe_k > 2**28 - 2**12:
+            return "It sorts at most 65535 runs of 4096 slots in a round; lower max_tokens_per_rank."
         return None
 
     @classmethod

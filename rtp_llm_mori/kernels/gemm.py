@@ -56,12 +56,13 @@ class Job:
 
 @triton.jit
 def _tile(operands: tl.tuple, place: tl.tuple, TOKENS: tl.constexpr, JOB: tl.constexpr, TILE: tl.constexpr) -> None:
-    x, x_scale, w, w_scale, row_scale, bias, out, routes, handoff = operands
+    x, x_scale, w, w_scale, row_scale, bias, out, routes, steps, handoff = operands
     expert, pairs, first, rows, block = place
     BAND: tl.constexpr = min(TOKENS, TILE.tokens // TILE.bands)
     BANDS: tl.constexpr = TOKENS // BAND
     ROWS: tl.constexpr = TILE.outputs
-    STEPS: tl.constexpr = (JOB.k + TILE.depth - 1) // TILE.depth
+    # If it does not know the steps, ptxas may run wgmmas one by one. If it does, AMD's compiler unrolls and spills.
+    steps = (JOB.k + TILE.depth - 1) // TILE.depth if JOB.overlap else steps
     _, progress, sources, _, _ = sort.sections(routes, 0, JOB.bins)
     output = block * ROWS
     origins, lives, accs = (), (), ()
@@ -72,7 +73,7 @@ def _tile(operands: tl.tuple, place: tl.tuple, TOKENS: tl.constexpr, JOB: tl.con
         lives += (token < rows,)
         accs += (tl.zeros((BAND, ROWS) if TILE.tokens_left else (ROWS, BAND), tl.float32),)
     if JOB.overlap and not JOB.gathered and not TILE.persistent:
-        if JOB.activation is None and handoff:  # FP8's inner values are stored twice
+        if JOB.activation is None and handoff > 0:  # FP8's inner values are stored twice
             overlap.wait_for(progress + expert, pairs.to(tl.int64) * (JOB.k if x_scale is None else 2 * JOB.k))
         else:
             overlap.wait(True)
@@ -80,9 +81,9 @@ def _tile(operands: tl.tuple, place: tl.tuple, TOKENS: tl.constexpr, JOB: tl.con
     # A wide tile's step is long enough to hide the load of the next scales, which then skip shared memory.
     AHEAD: tl.constexpr = x_scale is not None and JOB.wgmma and TILE.tokens_left and not TILE.persistent
     ahead = product.load_scales(x_scale, w_scale, origins, lives, expert, output, 0, JOB) if AHEAD else ()
-    for step in tl.range(STEPS, num_stages=None if AHEAD else TILE.stages):
+    for step in tl.range(steps, num_stages=None if AHEAD else TILE.stages):
         if AHEAD:
-            scales, later = ahead, tl.minimum(step + 1, STEPS - 1)
+            scales, later = ahead, tl.minimum(step + 1, steps - 1)
             ahead = product.load_scales(x_scale, w_scale, origins, lives, expert, output, later, JOB)
         elif x_scale is not None:
             scales = product.load_scales(x_scale, w_scale, origins, lives, expert, output, step, JOB)
@@ -100,20 +101,23 @@ def _tile(operands: tl.tuple, place: tl.tuple, TOKENS: tl.constexpr, JOB: tl.con
 
     COLUMNS: tl.constexpr = ROWS if JOB.activation is None else ROWS // 2
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # A small batch's results stay in the L2 cache until the sum lets them go.
+    KEPT: tl.constexpr = "evict_last" if JOB.activation is None and TILE.tokens <= 64 else ""
     for band in tl.static_range(BANDS):
         acc = accs[band] if TILE.tokens_left else accs[band].T
         result = narrow(epilogue.finish(acc, row_scale, bias, expert, output, JOB), out.dtype.element_ty)
         token = band * BAND + tl.arange(0, BAND)[:, None]
         wanted = token < rows if JOB.width % COLUMNS == 0 else (token < rows) & (column < JOB.width)
-        tl.store(out + first.to(tl.int64) * JOB.width + (token * JOB.width + column), result, wanted)
-    if JOB.overlap and JOB.activation is not None and not TILE.persistent and handoff:
+        pointers = out + first.to(tl.int64) * JOB.width + (token * JOB.width + column)
+        tl.store(pointers, result, wanted, eviction_policy=KEPT)
+    if JOB.overlap and JOB.activation is not None and not TILE.persistent and handoff > 0:
         overlap.report(progress + expert, tl.minimum(rows, TOKENS) * tl.minimum(JOB.width - block * COLUMNS, COLUMNS))
 
 
-@triton.jit(do_not_specialize_on_alignment=["x_scale"])
+@triton.jit(do_not_specialize=["steps", "handoff"], do_not_specialize_on_alignment=["x_scale"])
 def grouped_gemm(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, routes: tl.tensor, handoff: tl.tensor, JOB: tl.constexpr, TILE: tl.constexpr,
+    out: tl.tensor, routes: tl.tensor, steps: tl.tensor, handoff: tl.tensor, JOB: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[sorted pair] = its input @ w[its expert].T. With `handoff`, kernels wait for each other expert by expert."""
     # Right after the sort there is nothing to do before waiting, and a flattened loop would move loads above a wait.
@@ -126,12 +130,14 @@ def grouped_gemm(
         program += turn % JOB.dies * DIE_RUN + turn // JOB.dies - turn
     counts = walk.load_counts(routes, JOB.bins, JOB.lanes)
     tiles, place = walk.locate(program, counts, TILE.tokens, BLOCKS)
-    operands = (x, x_scale, w, w_scale, row_scale, bias, out, routes, handoff)
-    # Hoisting the epilogue's addresses out of this loop would spill registers.
+    operands = (x, x_scale, w, w_scale, row_scale, bias, out, routes, steps, handoff)
+    # Hoisting the epilogue's addresses out of this loop would spill registers. Pipelining it, which Triton does
+    # if a tile has only one step, would move loads above the wait.
+    FLAT: tl.constexpr = TILE.persistent
     for index in tl.range(
-        program, tiles, tl.num_programs(0), flatten=TILE.persistent, disable_licm=not TILE.persistent
+        program, tiles, tl.num_programs(0), num_stages=None if FLAT else 1, flatten=FLAT, disable_licm=not FLAT
     ):
-        if TILE.persistent:
+        if FLAT:
             place = walk.locate(index, counts, TILE.tokens, BLOCKS)[1]
         elif index != program:  # a rare second tile is not worth the registers that would keep the counts
             place = walk.locate(index, walk.load_counts(routes, JOB.bins, JOB.lanes), TILE.tokens, BLOCKS)[1]
@@ -182,7 +188,8 @@ class Gemm:
         source = ragged_tma.create_ragged_descriptor(x, band) if job.x_descriptor else x
         weights = TensorDescriptor.from_tensor(values, [tile.outputs, tile.depth]) if tile.descriptors else values
         launch, grid = Launch(grouped_gemm, (job, tile), **options), (self._programs(tile, routes), 1, 1)
-        script.add(launch, grid, source, x_scale, weights, *scales_and_bias, out, routes.buffer, handoff)
+        scalars = (-(-job.k // tile.depth), int(handoff))
+        script.add(launch, grid, source, x_scale, weights, *scales_and_bias, out, routes.buffer, *scalars)
 
     def _programs(self, tile: Tile, routes: sort.Routes) -> int:
         """One for each tile that is likely, so that the hardware balances them. They loop if there are more."""

@@ -18,7 +18,7 @@ from rtp_llm_mori.kernels.tiles import Tile, has_handoff
 from rtp_llm_mori.plan import bucket
 from rtp_llm_mori.rows import Rows
 
-MOST_SCRIPTS = 256  # kept at a time; a host's plans need fewer
+MOST_SCRIPTS = 1024  # kept at a time; 16 ranks with a chunk of 4096 can make about 700
 
 
 class Pipeline:
@@ -47,7 +47,7 @@ class Pipeline:
         kinds = (weights.dtype, ids.dtype, scale is None, count is None, out.data_ptr() % 16 == 0)
         if (script := self._scripts.get(key := (capacity, pairs, gate_up, down, kinds))) is None:
             if len(self._scripts) == MOST_SCRIPTS:
-                self._scripts.clear()
+                del self._scripts[next(iter(self._scripts))]
             script = Script(capacity, tensors)
             self._write(script, pairs, gate_up, down)
             self._scripts[key] = script

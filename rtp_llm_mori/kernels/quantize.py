@@ -62,7 +62,7 @@ def quantize_rows(
     overlap.finish(OVERLAP)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["handoff"])
 def quantize_inner(
     x: tl.tensor, routes: tl.tensor, codes: tl.tensor, scales: tl.tensor, handoff: tl.tensor,
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCKS: tl.constexpr, BINS: tl.constexpr, LANES: tl.constexpr,
@@ -75,7 +75,7 @@ def quantize_inner(
     counts, progress = walk.load_counts(routes, BINS, LANES), sort.sections(routes, 0, BINS)[1]
     for index in range(tl.program_id(0), walk.locate(0, counts, TOKENS, PARTS)[0], tl.num_programs(0)):
         expert, pairs, first, rows, part = walk.locate(index, counts, TOKENS, PARTS)[1]
-        if OVERLAP and handoff:
+        if OVERLAP and handoff > 0:
             overlap.wait_for(progress + expert, pairs.to(tl.int64) * WIDTH)
         else:
             overlap.wait(OVERLAP)
@@ -85,7 +85,7 @@ def quantize_inner(
         quantized, scale = _quantize(tl.load(x + at, wanted[:, None], 0), codes.dtype.element_ty)
         tl.store(codes + at, quantized, wanted[:, None])
         tl.store(scales + block, scale, wanted)
-        if OVERLAP and handoff:
+        if OVERLAP and handoff > 0:
             columns = tl.minimum(ACROSS - part * BLOCKS, BLOCKS) * 128
             overlap.report(progress + expert, tl.minimum(rows, TOKENS) * columns)
     overlap.finish(OVERLAP)
@@ -178,7 +178,7 @@ def add_inner(
     codes, scales = script.scratch(slots, width, dtype), script.scratch(slots, across, torch.float32)
     launch = Launch(quantize_inner, (width, tokens, blocks, routes.bins, target.lanes, target.hopper), **options)
     grid = (routes.tiles(tokens) * -(-across // blocks), 1, 1)
-    script.add(launch, grid, x, routes.buffer, codes, scales, handoff)
+    script.add(launch, grid, x, routes.buffer, codes, scales, int(handoff))
     return codes, scales
 
 

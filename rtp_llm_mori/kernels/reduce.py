@@ -18,7 +18,8 @@ SMALL_BATCH = 2**20  # values, up to which latency matters more than bandwidth
 
 @triton.jit
 def _result(results: tl.tensor, position: tl.tensor, column: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    return tl.load(results + position.to(tl.int64) * stride + column, column < (position >= 0) * stride)
+    pointers = results + position.to(tl.int64) * stride + column
+    return tl.load(pointers, column < (position >= 0) * stride, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["weights", "count", "rows"])

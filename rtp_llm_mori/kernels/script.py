@@ -110,7 +110,8 @@ class Script:
             if compiled := launch.through_triton(grid, *map(for_triton, args)):
                 indices = map(self._index_of, launch.run_arguments(compiled, grid, self._stream, args))
                 replays.append((compiled.run, itemgetter(*indices)))
-        self._replays = replays
+        if replays:
+            self._steps, self._replays = [], replays
 
     def _index_of(self, arg: Any) -> int:
         if isinstance(arg, Variable):

@@ -45,9 +45,9 @@ def default_tiles(problem):
 
 
 def default_gemms(arch, format, wanted=lambda tile: True):
-    """Each default tile of each matrix, with its compiled kernel."""
+    """Each default tile of each matrix, with its compiled kernel. One's input fits no tile and the other's is short."""
     kernels = compile_instead_of_launching(arch)
-    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=2880, intermediate_size=2048, expert_num=1, moe_k=1)
+    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=2880, intermediate_size=768, expert_num=1, moe_k=1)
     for name, problem in layer.executor.problems.items():
         for tile in filter(wanted, default_tiles(problem)):
             layer.executor.pin(1, {name: asdict(tile)})

@@ -73,27 +73,33 @@ def test_the_other_kernels_suit_amd(arch):
     assert names >= {"count_segments", "sort_pairs", "quantize_rows", "quantize_inner", "sum_slots"}
 
 
-def hopper_launches(format):
+def hopper_launches(format, inner, pairs):
+    """For each launch: its name, whether it copies before it waits, whether it waits for rows and reports them."""
     kernels = compile_instead_of_launching("sm_90")
-    layer = Layer(CPU, format, arch="sm_90")
-    layer(*layer.random.batch(100), pairs=300)
-    return [
-        (kernel.name, re.findall(r"griddepcontrol\.wait|ld\.acquire|\.release\.add", kernel.asm["ptx"]))
-        for kernel in kernels
-    ]
+    layer = Layer(CPU, format, arch="sm_90", intermediate_size=inner)
+    layer(*layer.random.batch(100), pairs=pairs)
+    found = []
+    for kernel in kernels:
+        before, _ = re.split(r"griddepcontrol\.wait|ld\.acquire", ptx := kernel.asm["ptx"], maxsplit=1)
+        copies_early = bool(re.search(r"cp\.async\.(c[ag]|bulk\.tensor)", before))
+        found.append((kernel.name, copies_early, "ld.acquire" in ptx, ".release.add" in ptx))
+    return found
 
 
 def test_on_hopper_every_kernel_waits_and_those_that_are_waited_for_report():
-    (launches,) = run_ranks(1, hopper_launches, "fp8_block", deadline_s=280)
-    assert all("griddepcontrol.wait" in found for _, found in launches)
-    assert [(name, "ld.acquire" in found, ".release.add" in found) for name, found in launches] == [
-        ("sort_pairs", False, False),
-        ("quantize_to_pairs", False, False),
-        ("grouped_gemm", False, True),
-        ("quantize_inner", True, True),
-        ("grouped_gemm", True, False),
-        ("sum_slots", False, False),
+    assert run_ranks(1, hopper_launches, "fp8_block", 128, 300, deadline_s=280)[0] == [
+        ("sort_pairs", False, False, False),
+        ("quantize_to_pairs", False, False, False),
+        ("grouped_gemm", False, False, True),
+        ("quantize_inner", False, True, True),
+        ("grouped_gemm", False, True, False),
+        ("sum_slots", False, False, False),
     ]
+
+
+def test_a_gemm_of_one_step_loads_nothing_before_it_waits():
+    (launches,) = run_ranks(1, hopper_launches, "bf16", 64, 8, deadline_s=280)
+    assert [copies_early for name, copies_early, *_ in launches if name == "grouped_gemm"] == [False, False]
 
 
 def hopper_mxfp4():

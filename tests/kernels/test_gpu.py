@@ -36,14 +36,16 @@ def test_real_shapes_are_right_and_the_same_every_time(model, format):
 
 
 @pytest.mark.parametrize("format", ["bf16", "mxfp4", "fp8_block"])
-def test_a_kernel_that_starts_early_reads_nothing_of_the_call_before(format, monkeypatch):
+@pytest.mark.parametrize("inner", [64, 768])
+def test_a_kernel_that_starts_early_reads_nothing_of_the_call_before(inner, format, monkeypatch):
     """Two batches take turns in the same scratch. Their results are those of kernels that wait for each other."""
-    early, late = (Layer(GPU, format, **MODELS["qwen3-30b"]) for _ in range(2))
+    early, late = (Layer(GPU, format, **MODELS["qwen3-30b"] | {"intermediate_size": inner}) for _ in range(2))
     for rows, pairs in ((2, 16), (32, 128), (256, 1024), (2048, 8192), (2048, 64)):
         batches = [early.random.batch(rows, seed) for seed in range(2)]
         with monkeypatch.context() as patch:
             patch.setattr("rtp_llm_mori.kernels.pipeline.has_handoff", lambda *_: False)
             expected = [late(*batch, pairs=pairs) for batch in batches]
+        assert late.error(expected[1], *batches[1]) < late.limit, (rows, pairs)
         outs = [early(*batch, pairs=pairs) for batch in batches * 50]
         assert all(map(torch.equal, outs, expected * 50)), (rows, pairs)
 

@@ -62,13 +62,13 @@ def test_a_load_far_above_the_estimate(run):
 
 
 def sorts(device):
-    layer = Layer(device, "bf16", ep_size=2, expert_num=8, moe_k=5)
+    layer = Layer(device, "bf16", ep_size=2, expert_num=12, moe_k=5)
     for rows, live in ((25, 25), (26, 0), (200, 199), (400, 333), (3276, 3276), (3500, 2500)):
-        ids = torch.randint(-1, 8, (rows, 5), device=device)
+        ids = torch.randint(-1, 12, (rows, 5), device=device)
         script, routes = layer.sorting(tensors := (ids, torch.tensor([live], dtype=torch.int32, device=device)))
         bins, sizes = routes.bins, [routes.bins, 2 * routes.bins, ids.numel(), ids.numel()]
         counts, _, sources, positions = script.view(routes.buffer, script(tensors))[: sum(sizes)].split(sizes)
-        local, positions = ids[:live].flatten() - 4, positions[: live * 5].long()
+        local, positions = ids[:live].flatten() - 6, positions[: live * 5].long()
         (ours,) = (local >= 0).nonzero(as_tuple=True)
         assert counts.tolist() == local[ours].bincount(minlength=bins).tolist()
         assert (positions[local < 0] == -1).all()
