@@ -42,11 +42,11 @@ def report(progress: tl.tensor, stored: tl.tensor) -> None:
 
 @triton.jit
 def wait_for(progress: tl.tensor, stored: tl.tensor) -> None:
-    """The fence is for loads through descriptors, which an acquiring load does not order."""
+    """Asking more often would slow the programs that it waits for. The fence orders loads through descriptors."""
     tl.inline_asm_elementwise(
         """{ .reg .pred early; .reg .b64 seen;
         again: ld.acquire.gpu.global.b64 seen, [$1]; setp.lt.s64 early, seen, $2;
-        @early nanosleep.u32 128; @early bra again; fence.proxy.async.global; }""",
+        @early nanosleep.u32 512; @early bra again; fence.proxy.async.global; }""",
         "=r,l,l",
         [progress, stored],
         tl.int32,
