@@ -87,8 +87,10 @@ def _ladder(problem: Problem, rows: float) -> Ladder:
 def _hopper_dense(problem: Problem, rows: float) -> Ladder:
     wide = Tile(128, 256, 64, 8, 4, widths=2, tokens_left=True)
     flowing = Tile(128, 256, 64, 8, 3, tokens_left=True, descriptors=True, persistent=True)
+    # Long rows must not fall back on this one, which keeps too few bytes in flight.
+    tiny = [(2 if rows < 104 else 0, Tile(8, 32, 64, 2, 5))] if problem.k <= 2048 else []
     return [
-        (2 if rows < 104 and problem.k <= 2048 else 0, Tile(8, 32, 64, 2, 5)),
+        *tiny,
         # Few programs, or long ones that end alone, need more bytes in flight.
         (5, Tile(16, 64, 128 if rows < 104 or problem.k > 4096 else 64, 4, 4)),
         (24, Tile(64, 128, 64, 4, 4, widths=3)),

@@ -26,6 +26,13 @@ def test_any_shape_and_load_has_a_usable_default_and_alternatives(arch):
         assert offered[0] == tiles.choose(problem, 2**power) and 4 <= len(offered) <= 34
 
 
+@pytest.mark.parametrize("pairs", [1, 2, 8])
+def test_a_few_long_rows_keep_many_bytes_in_flight(pairs):
+    mixtral_down = tiles.Problem(target_of("sm_90"), 132, Format.BF16, 4, 4096, 14336, 64, False)
+    tile = tiles.choose(mixtral_down, pairs)
+    assert tile.stages * tile.outputs * tile.depth * 2 >= 64 * 1024
+
+
 @needs_triton
 @pytest.mark.parametrize(
     ("fields", "reason"),
