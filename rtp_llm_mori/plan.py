@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Round(NamedTuple):
     start: int  # each rank sends its tokens from here on
     size: int  # and at most this many
-    expected_rows: int  # about how many all ranks send together
+    expected_rows: int  # about how many all ranks send together; bucketed, since executors key caches by it
 
 
 class Plan(NamedTuple):
@@ -23,7 +23,8 @@ class Plan(NamedTuple):
     def each_round(self) -> Iterator[Round]:
         for start in range(0, self.tokens_per_rank, self.chunk_size):
             size = min(self.chunk_size, self.tokens_per_rank - start)
-            yield Round(start, size, -(-self.expected_rows * size // self.tokens_per_rank))
+            share = -(-self.expected_rows * size // self.tokens_per_rank)
+            yield Round(start, size, min(bucket(share), self.row_bound))
 
 
 def bucket(count: int) -> int:

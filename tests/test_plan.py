@@ -15,6 +15,12 @@ def test_rounds_cover_the_longest_batch_with_little_padding(counts, chunk):
     assert plan.row_bound == len(counts) * max(sizes, default=0) <= len(counts) * chunk
 
 
+def test_the_rounds_of_long_batches_expect_few_different_loads():
+    plans = [make_plan((4096 * rounds + 100, other), 4096) for rounds in range(1, 20) for other in range(0, 4096, 50)]
+    first_rounds = [next(plan.each_round()) for plan in plans]
+    assert {each.expected_rows for each in first_rounds} == {5120, 6144, 7168, 8192}
+
+
 def test_similar_batches_share_a_plan():
     assert make_plan((100, 97), 4096) == make_plan((98, 111), 4096)
 
