@@ -118,10 +118,11 @@ class TritonExperts(Executor):
         a_row = self.scratch_bytes(case) // case.max_rows
         large = [count for count in _buckets(case.max_rows) if case.hardware.is_amd and count * a_row >= 2**31]
         loads = {tuple(self.settings(load).values()): load for load in [*_buckets(most_pairs), *self.pins]}
-        for count, load in product([1, *large], loads.values()):
+        counts = {min(2**power, case.max_rows) for power in range(case.max_rows.bit_length() + 1)}
+        runs = {*product([1, *large], loads.values()), *((count, count * case.config.moe_k) for count in counts)}
+        # The largest first, so that the others reuse its memory: torch keeps every block that it has to add.
+        for count, load in sorted(runs, reverse=True):
             self._run_idle(count, load)
-        for count in {min(2**power, case.max_rows) for power in range(case.max_rows.bit_length() + 1)}:
-            self._run_idle(count, min(count * case.config.moe_k, most_pairs))
 
     def _run_idle(self, count: int, load: int) -> None:
         case, device = self.case, self.case.hardware.device

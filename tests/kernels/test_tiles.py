@@ -94,11 +94,26 @@ def test_warmup_makes_every_launch_that_a_later_call_needs(arch, format, monkeyp
     assert launches == warm
 
 
-@needs_triton
-def test_warmup_meets_every_mix_of_buffers_under_and_over_2_gib(monkeypatch):
-    launches = record_variants(monkeypatch, "gfx942")
+def layer_with_a_huge_chunk():
     layer = Layer(CPU, "fp8_block", arch="gfx942", ep_size=5, hidden_size=384, moe_k=4, max_tokens_per_rank=10**6)
     layer.executor.case = replace(layer.case, hardware=replace(layer.case.hardware, device=torch.device("meta")))
+    return layer
+
+
+@needs_triton
+def test_warmup_needs_no_more_scratch_than_its_first_run(monkeypatch):
+    from rtp_llm_mori.kernels.script import Script
+
+    record_variants(monkeypatch, "gfx942")
+    sizes, call = [], Script.__call__
+    monkeypatch.setattr(Script, "__call__", lambda *args: sizes.append(call(*args).nbytes))
+    layer_with_a_huge_chunk().executor.warmup()
+    assert sizes[0] == max(sizes) > 2**31
+
+
+@needs_triton
+def test_warmup_meets_every_mix_of_buffers_under_and_over_2_gib(monkeypatch):
+    launches, layer = record_variants(monkeypatch, "gfx942"), layer_with_a_huge_chunk()
     layer.executor.warmup()
     warm = set(launches)
     for rows, pairs in product(range(500_000, 5_000_001, 250_000), (1, 200, 10**6)):
