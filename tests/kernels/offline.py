@@ -5,6 +5,8 @@ import re
 from dataclasses import asdict
 from types import SimpleNamespace
 
+from torch import Tensor
+
 from rtp_llm_mori.kernels import tiles
 from tests.kernels.layers import CPU, Layer
 
@@ -44,10 +46,17 @@ def default_tiles(problem):
     return found
 
 
-def default_gemms(arch, format, wanted=lambda tile: True):
-    """Each default tile of each matrix, with its compiled kernel. One's input fits no tile and the other's is short."""
+def pass_for_2_gib(weights):
+    """Have Triton's AMD backend take tokens and scratch, and maybe the weights too, for 2 GiB or more."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    HIPBackend.is_within_2gb = staticmethod(lambda arg: isinstance(arg, Tensor) and not weights)
+
+
+def default_gemms(arch, format, wanted=lambda tile: True, hidden=2880, inner=768):
+    """Each default tile of each matrix, with its compiled kernel. 2880 fits no tile, and 768 is short."""
     kernels = compile_instead_of_launching(arch)
-    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=2880, intermediate_size=768, expert_num=1, moe_k=1)
+    layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=hidden, intermediate_size=inner, expert_num=1, moe_k=1)
     for name, problem in layer.executor.problems.items():
         for tile in filter(wanted, default_tiles(problem)):
             layer.executor.pin(1, {name: asdict(tile)})

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from rtp_llm_mori.kernels.target import target_of
 from tests.kernels.layers import CPU, FORMATS, Layer, needs_triton
-from tests.kernels.offline import compile_instead_of_launching, default_gemms, matrix_loops
+from tests.kernels.offline import compile_instead_of_launching, default_gemms, matrix_loops, pass_for_2_gib
 from tests.ranks import run_ranks
 
 pytestmark = needs_triton
@@ -28,18 +28,24 @@ def assert_fits(arch, kernel, label):
     assert kernel.metadata.shared <= target_of(arch).shared_bytes, f"{label} needs too much LDS"
 
 
-def amd_gemms(arch, format):
+def amd_gemms(arch, format, large):
     """Vector instructions a weight in the inner loop of each tile that decodes few tokens."""
     wanted = MATRIX_INSTRUCTIONS[arch]["bf16" if format == "mxfp4" else format.partition("_")[0]]
     weight_bytes, costs = {"mxfp4": 0.5, "bf16": 2, "fp16": 2}.get(format, 1), []
-    for tile, kernel in default_gemms(arch, format):
+    wide_loads, shape = {"buffer_load_dwordx4"}, {}
+    if large:
+        pass_for_2_gib(weights=large == "all")
+        shape = {"hidden": 7168, "inner": 2048}  # DeepSeek-V3's, which grows that large
+    if large == "all":
+        wide_loads |= {"global_load_dwordx4", "global_load_lds_dwordx4"}
+    for tile, kernel in default_gemms(arch, format, **shape):
         assert_fits(arch, kernel, tile)
         assert set(re.findall(r"v_mfma_(?:scale_)?f32_(\w+)", kernel.asm["amdgcn"])) == {wanted}, tile
         weights = tile.outputs * tile.depth / (64 * tile.warps)  # of one lane in one step
         loops = matrix_loops(kernel.asm["amdgcn"])
         assert len(loops) >= tile.widths
         for loop in loops:
-            assert loop.count("buffer_load_dwordx4") * 16 >= weights * weight_bytes, f"{tile} has narrow loads"
+            assert sum(map(loop.count, wide_loads)) * 16 >= weights * weight_bytes, f"{tile} has narrow loads"
             if tile.tokens == 16:
                 costs.append(sum(name.startswith("v_") and "mfma" not in name for name in loop) / weights)
     return costs
@@ -47,8 +53,9 @@ def amd_gemms(arch, format):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_default_gemm_suits_amd(arch, format):
-    (costs,) = run_ranks(1, amd_gemms, arch, format, deadline_s=280)
+@pytest.mark.parametrize("large", [None, "scratch", "all"])
+def test_every_default_gemm_suits_amd(arch, format, large):
+    (costs,) = run_ranks(1, amd_gemms, arch, format, large, deadline_s=280)
     if format == "mxfp4":
         print(f"{arch}, Triton {version('triton')}: {min(costs):.2f} to {max(costs):.2f} instructions a weight")
         if Version(version("triton")) >= Version("3.9"):  # the budget is for the current compiler
