@@ -3,11 +3,12 @@
 import torch
 
 from rtp_llm_mori import ExpertWeights, MoeConfig
-from rtp_llm_mori.case import Case, probe
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.utils.intmath import cdiv
 
 
 def executor_for(experts) -> TritonExperts:
@@ -18,8 +19,8 @@ def executor_for(experts) -> TritonExperts:
     )
     weights = ExpertWeights(gate_up.values, down.values, gate_up.scale, down.scale)
     device = gate_up.values.device
-    case = Case(config, probe(device), Placement(model.experts, model.ep_size), weights.format, torch.bfloat16)
-    return TritonExperts(case, weights, Faults(device, model.experts))
+    case = LayerSpec(config, probe(device), Placement(model.experts, model.ep_size), weights.format, torch.bfloat16)
+    return TritonExperts(case, weights, ErrorFlags(device, model.experts))
 
 
 def build(experts):
@@ -27,7 +28,7 @@ def build(experts):
 
     def forward(x, ids, weights, count=None):
         out = torch.empty_like(x)
-        executor.run(Rows(x, weights, ids, count=count), out, -(-len(x) * model.top_k // model.ep_size))
+        executor.run(Rows(x, weights, ids, count=count), out, cdiv(len(x) * model.top_k, model.ep_size))
         return out
 
     return forward

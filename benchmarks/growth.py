@@ -11,7 +11,7 @@ import torch
 
 from rtp_llm_mori import FusedMoe, FusedMoeFactory, MoeConfig
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
-from rtp_llm_mori.reference import Batch, RandomLayer
+from rtp_llm_mori.measure.reference import Batch, RandomLayer
 
 CONFIG = MoeConfig(hidden_size=512, intermediate_size=64, expert_num=8, moe_k=2, max_tokens_per_rank=512)
 BATCHES = (4096, 40960)
@@ -49,7 +49,7 @@ def work(args: argparse.Namespace, device: torch.device) -> int:
     LIBC.mallopt(M_MMAP_THRESHOLD, 2**16)  # so that a freed tensor leaves the process at once
     layer = RandomLayer(CONFIG, device=device)
     with FusedMoeFactory(CONFIG) as factory:
-        moe, rank, lines = factory.create(layer.weights(factory.local_experts)), factory.peers.rank, []
+        moe, rank, lines = factory.create(layer.weights(factory.local_experts)), factory.coordinator.rank, []
         factory.warmup()
         small = [layer.batch((tokens + 5 * rank) % 33, seed=tokens) for tokens in range(33)]
         for call in range(1, args.calls + 1):

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.fake_balance import FakeBalanceExpert
-from rtp_llm_mori.layer import FusedMoe
-from rtp_llm_mori.peers import PeerError
+from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert
+from rtp_llm_mori.layer.module import FusedMoe
+from rtp_llm_mori.utils.errors import PeerError
 from rtp_llm_mori.weights import ExpertWeights
 
 if TYPE_CHECKING:

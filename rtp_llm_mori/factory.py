@@ -10,20 +10,20 @@ from types import TracebackType
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori.case import Case, probe
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.comm.step import Steps
+from rtp_llm_mori.comm.tensor_parallel import Gather, TpGroup
+from rtp_llm_mori.comm.watchdog import Watchdog
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import DENSE_FORMATS
-from rtp_llm_mori.layer import FusedMoe
-from rtp_llm_mori.peers import Peers
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.plan import Plan
+from rtp_llm_mori.formats.base import DENSE_FORMATS
+from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.routers.base import Router
-from rtp_llm_mori.steps import Steps
-from rtp_llm_mori.strategy import Strategy, check_libraries
-from rtp_llm_mori.tensor_parallel import Gather, TpGroup
-from rtp_llm_mori.tuned import Tuned
-from rtp_llm_mori.watchdog import Watchdog
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.spec.plan import Plan
+from rtp_llm_mori.strategy.select import Strategy, check_libraries
+from rtp_llm_mori.strategy.tuned import Tuned
 from rtp_llm_mori.weights import ExpertWeights
 
 _log = logging.getLogger(__name__)
@@ -40,25 +40,25 @@ class FusedMoeFactory:
         self, config: MoeConfig, group: dist.ProcessGroup | None = None, *, tp_gather: Gather | None = None
     ) -> None:
         self.config = config = config.replace()  # a copy, so that later edits change nothing
-        self.peers = peers = Peers(group, config.timeout_s)
-        self.placement = Placement(config.expert_num, peers.size, peers.rank)
+        self.coordinator = coordinator = Coordinator(group, config.timeout_s)
+        self.placement = Placement(config.expert_num, coordinator.size, coordinator.rank)
         self.layers: list[FusedMoe] = []
-        self._steps = Steps(config, peers)
+        self._steps = Steps(config, coordinator)
         self._routers: dict[tuple[object, ...], Router] = {}
         self._tp: TpGroup | None = None
         self._tp_gather = tp_gather
 
-        peers.agree("the configuration", {k: v for k, v in config.to_dict().items() if k not in _MAY_DIFFER})
+        coordinator.agree("the configuration", {k: v for k, v in config.to_dict().items() if k not in _MAY_DIFFER})
         if missing := [name for name in SHAPE_FIELDS if not getattr(config, name)]:
             raise ValueError(f"MoeConfig needs {', '.join(missing)} to build layers")
-        if peers.size % config.tp_size:
-            raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {peers.size}")
-        with peers.together("the libraries"):
+        if coordinator.size % config.tp_size:
+            raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {coordinator.size}")
+        with coordinator.all_or_none("the libraries"):
             check_libraries(config)
-        self._tuned = Tuned.read(config.tuning_file, peers)
-        hosts = peers.exchange("the topology", socket.gethostname())
+        self._tuned = Tuned.read(config.tuning_file, coordinator)
+        hosts = coordinator.exchange("the topology", socket.gethostname())
         self._ranks_per_node = tuple(len(list(ranks)) for _, ranks in groupby(hosts))
-        if config.fake_balance_expert and peers.rank == 0:
+        if config.fake_balance_expert and coordinator.rank == 0:
             _log.warning("fake_balance_expert is on: routing is replaced, so the model's output is meaningless")
 
     @property
@@ -69,23 +69,27 @@ class FusedMoeFactory:
     def create(self, weights: ExpertWeights) -> FusedMoe:
         """The next layer, on the weights' device."""
         config, index = self.config, len(self.layers)
-        with self.peers.together(f"checking layer {index}"):
+        with self.coordinator.all_or_none(f"checking layer {index}"):
             weights = weights.checked(len(self.placement.local), config.hidden_size, config.intermediate_size)
             case = self.case(weights)
             choice = self._tuned.choose(case)
         strategy = choice.strategy
         kind = {"format": case.format.value, "activation dtype": str(case.dtype), "biases": case.has_bias}
         chosen = {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
-        self.peers.agree(f"layer {index}'s kind", {**kind, **chosen})
-        faults = self._steps.faults = self._steps.faults or Faults(case.hardware.device, config.expert_num)
-        with torch.cuda.device_of(weights.gate_up), self.peers.together(f"building layer {index}"):
-            router = self._router(case, strategy, faults)
-            executor = strategy.executor(case, weights, faults)
+        self.coordinator.agree(f"layer {index}'s kind", {**kind, **chosen})
+        error_flags = self._steps.error_flags = self._steps.error_flags or ErrorFlags(
+            case.hardware.device, config.expert_num
+        )
+        with torch.cuda.device_of(weights.gate_up), self.coordinator.all_or_none(f"building layer {index}"):
+            router = self._router(case, strategy, error_flags)
+            executor = strategy.executor(case, weights, error_flags)
             choice.apply(router, executor)
             layer = FusedMoe(index, strategy, router, executor, self._steps, self._tp)
-        if self.peers.rank == 0 and all((it.strategy, it.case.format) != (strategy, case.format) for it in self.layers):
+        if self.coordinator.rank == 0 and all(
+            (it.strategy, it.case.format) != (strategy, case.format) for it in self.layers
+        ):
             level = logging.WARNING if choice.path and not choice.entries else logging.INFO
-            where = f"{self.peers.size} x {case.hardware.name}"
+            where = f"{self.coordinator.size} x {case.hardware.name}"
             _log.log(level, f"{case.format.value} experts on {where}: {choice.explain()}")
         self.layers.append(layer)
         return layer
@@ -113,7 +117,7 @@ class FusedMoeFactory:
 
     def close(self) -> None:
         """Wait for the other ranks, raise any error not yet reported, and free what the layers share."""
-        if self.peers.ended:
+        if self.coordinator.ended:
             return
         try:
             if self.layers and (device := self.layers[0].case.hardware.device).type == "cuda":
@@ -126,7 +130,7 @@ class FusedMoeFactory:
             self._steps.watchdog.stop()
         for router in self._routers.values():
             router.close()
-        self.peers.close("it was closed")
+        self.coordinator.close("it was closed")
 
     def __enter__(self) -> "FusedMoeFactory":
         return self
@@ -137,7 +141,7 @@ class FusedMoeFactory:
         else:
             self._steps.abandon(error)
 
-    def case(self, weights: ExpertWeights) -> Case:
+    def case(self, weights: ExpertWeights) -> LayerSpec:
         """What the strategy for a layer with these weights is chosen by."""
         device, stored = weights.gate_up.device, weights.gate_up.dtype
         if self.layers and device != (first := self.layers[0].case.hardware.device):
@@ -148,19 +152,19 @@ class FusedMoeFactory:
         if stored in DENSE_FORMATS and dtype != stored:
             raise ValueError(f"the weights are {stored} and activation_dtype is {asked}; convert the weights")
         hardware = probe(device)
-        return Case(
+        return LayerSpec(
             self.config, hardware, self.placement, weights.format, dtype, weights.has_bias, self._ranks_per_node
         )
 
-    def _router(self, case: Case, strategy: Strategy, faults: Faults) -> Router:
+    def _router(self, case: LayerSpec, strategy: Strategy, error_flags: ErrorFlags) -> Router:
         """Layers share a router wherever their tokens look alike."""
-        device, rank, tp_size = case.hardware.device, self.peers.rank, self.config.tp_size
+        device, rank, tp_size = case.hardware.device, self.coordinator.rank, self.config.tp_size
         wire = strategy.wire.quantization if strategy.wire else None
         key = (strategy.router, case.dtype, wire)
         if key not in self._routers:
-            self._routers[key] = strategy.router(case, self.peers, faults, wire)
+            self._routers[key] = strategy.router(case, self.coordinator, error_flags, wire)
         if tp_size > 1 and self._tp is None:
-            self._tp = TpGroup(self.peers, tp_size, device, self._tp_gather)
+            self._tp = TpGroup(self.coordinator, tp_size, device, self._tp_gather)
         if self._routers[key].can_stall and self._steps.watchdog is None:
             self._steps.watchdog = Watchdog(device, rank, self.config.timeout_s)
         return self._routers[key]

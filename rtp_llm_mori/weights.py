@@ -6,8 +6,8 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.formats import DENSE_FORMATS, FP8_BLOCK, FP8_DTYPES, MX_BLOCK, Format
-from rtp_llm_mori.quant import E8M0_NAN, quantize_mxfp4
+from rtp_llm_mori.formats.base import DENSE_FORMATS, FP8_BLOCK, FP8_DTYPES, MX_BLOCK, Format
+from rtp_llm_mori.formats.mxfp4 import E8M0_NAN, quantize_mxfp4
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,20 +7,20 @@ from types import ModuleType
 
 import torch
 
-from rtp_llm_mori import quant
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.formats import FP8_BLOCK, MX_BLOCK, Quantization
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.formats import fp8, mxfp4
+from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Quantization
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
 
 
 @dataclass(frozen=True)
 class Wire:
-    case: Case
+    case: LayerSpec
     quantization: Quantization
     executor_takes_it: bool
 
     @classmethod
-    def choose(cls, case: Case, native: Quantization | None) -> "Wire | None":
+    def choose(cls, case: LayerSpec, native: Quantization | None) -> "Wire | None":
         """`native` is what the executor would make of its input anyway, so sending that loses nothing."""
         asked, hidden = case.config.wire_format, case.config.hidden_size
         if asked == "mxfp4" and hidden % MX_BLOCK:
@@ -40,9 +40,9 @@ class Wire:
         if kernels := self._kernels:
             codes, scale = kernels.quantize_mxfp4(x) if is_mxfp4 else kernels.quantize_fp8(x, block, dtype)
         elif is_mxfp4:
-            codes, scale = quant.quantize_mxfp4(x, clip=False)
+            codes, scale = mxfp4.quantize_mxfp4(x, clip=False)
         else:
-            codes, scale = quant.quantize_fp8(x, block or x.shape[1], dtype)
+            codes, scale = fp8.quantize_fp8(x, block or x.shape[1], dtype)
         return Rows(codes, tokens.weights, tokens.ids, scale, tokens.count)
 
     def decode(self, rows: Rows) -> Rows:
@@ -51,7 +51,7 @@ class Wire:
         if kernels := self._kernels:
             x = kernels.expand(rows.x, rows.scale, rows.count, self.case.dtype)
         else:
-            expand = quant.dequantize_mxfp4 if self.quantization is Quantization.MXFP4 else quant.dequantize_fp8
+            expand = mxfp4.dequantize_mxfp4 if self.quantization is Quantization.MXFP4 else fp8.dequantize_fp8
             x = expand(rows.x, rows.scale).to(self.case.dtype)
         return Rows(x, rows.weights, rows.ids, None, rows.count)
 
@@ -70,4 +70,4 @@ class Wire:
             return None
         if self.quantization is not Quantization.MXFP4 and not hardware.is_amd and int(hardware.arch[3:]) < 89:
             return None
-        return import_module("rtp_llm_mori.kernels.codec")
+        return import_module("rtp_llm_mori.kernels.wire")

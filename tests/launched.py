@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
 from rtp_llm_mori.cli import main
+from rtp_llm_mori.cli.flags import add_flags, given_fields
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
-from rtp_llm_mori.config import add_flags, given_fields
 
 
 def add_arguments(parser):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from rtp_llm_mori import ExpertWeights
-from rtp_llm_mori.formats import DENSE_FORMATS, Format
-from rtp_llm_mori.reference import RandomLayer
+from rtp_llm_mori.formats.base import DENSE_FORMATS, Format
+from rtp_llm_mori.measure.reference import RandomLayer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 FORMATS = (*DTYPES, "mxfp4", "fp8_block", "fp8_channel")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rtp_llm_mori import MoeConfig, config
-from rtp_llm_mori.config import add_flags, given_fields
+from rtp_llm_mori.cli.flags import add_flags, given_fields
 
 ROOT = Path(__file__).parent.parent
 

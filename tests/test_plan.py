@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.plan import make_plan
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.spec.plan import make_plan
 
 
 @settings(derandomize=True, deadline=None)

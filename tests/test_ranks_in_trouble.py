@@ -70,7 +70,7 @@ def refusal_inside_a_step():
         else:
             with pytest.raises(PeerError, match=r"an earlier step went wrong.*31"):
                 next_agreement()
-        assert factory.peers.ended or is_right(first(*BATCH))
+        assert factory.coordinator.ended or is_right(first(*BATCH))
 
 
 def different_configurations():

@@ -1,6 +1,6 @@
 import pytest
 
-from rtp_llm_mori.stored import locked
+from rtp_llm_mori.utils.json_file import locked
 
 
 @pytest.mark.timeout(20)

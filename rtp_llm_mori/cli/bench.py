@@ -22,17 +22,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori.bench import exports, plot
-from rtp_llm_mori.bench.supervisor import one_worker
-from rtp_llm_mori.bench.table import BENCH_TABLE, LIMIT, OK, PENDING, TABLE_NAME, UNEXPECTED, BenchCase, Table
-from rtp_llm_mori.bench.worker import run_cases
 from rtp_llm_mori.cli.console import report, show_log
+from rtp_llm_mori.cli.flags import given_fields, spellings
 from rtp_llm_mori.cli.launch import on_ranks, ranks_and_device
-from rtp_llm_mori.cli.subjects import add_subject_flags, is_first_process, positive, quiet_factories, subjects
-from rtp_llm_mori.config import given_fields, spellings
-from rtp_llm_mori.measure.idle import require_idle
-from rtp_llm_mori.stored import locked
-from rtp_llm_mori.tuning_file import read_entries
+from rtp_llm_mori.cli.problem_flags import add_subject_flags, is_first_process, positive, problems, quiet_factories
+from rtp_llm_mori.measure.gpu_busy import require_idle
+from rtp_llm_mori.strategy.tuning_file import read_entries
+from rtp_llm_mori.tools.bench import exports, plot
+from rtp_llm_mori.tools.bench.supervisor import one_worker
+from rtp_llm_mori.tools.bench.table import BENCH_TABLE, LIMIT, OK, PENDING, TABLE_NAME, UNEXPECTED, BenchCase, Table
+from rtp_llm_mori.tools.bench.worker import run_cases
+from rtp_llm_mori.utils.json_file import locked
 
 _log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def run(args: Namespace) -> int:
 def _planned_cases(args: Namespace) -> list[BenchCase]:
     ep_size, device = ranks_and_device(args)
     timings = args.timing or ["graph" if device == "cuda" else "eager"]
-    axes = product(subjects(args), args.routing, timings, sorted(args.tokens))
+    axes = product(problems(args), args.routing, timings, sorted(args.tokens))
     cases = [
         BenchCase(subject, ep_size, tokens, skew, timing, device, _digest(subject.config.tuning_file))
         for subject, skew, timing, tokens in axes

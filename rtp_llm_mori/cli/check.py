@@ -12,11 +12,12 @@ from argparse import ArgumentParser, Namespace
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori.check.program import run_check
-from rtp_llm_mori.check.report import Narrator
+from rtp_llm_mori.cli.flags import add_flags, given_fields
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
-from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, add_flags, given_fields
-from rtp_llm_mori.formats import Format
+from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.tools.check.report import Printer
+from rtp_llm_mori.tools.check.run import run_check
 
 FORMATS = (Format.BF16, Format.FP8_BLOCK, Format.FP8_CHANNEL, Format.MXFP4)
 
@@ -50,7 +51,7 @@ def work(args: Namespace, device: torch.device) -> int:
     with open(os.dup(1), "w") as out:
         os.dup2(2, 1)
         try:
-            narrator = Narrator((sys.stderr if args.json else out) if speaks else None)
+            narrator = Printer((sys.stderr if args.json else out) if speaks else None)
             report = run_check(given_fields(args), formats, args.model, device, narrator)
         finally:
             sys.stdout.flush()

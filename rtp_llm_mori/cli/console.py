@@ -7,7 +7,7 @@ import traceback
 
 import torch
 
-from rtp_llm_mori.peers import PeerError
+from rtp_llm_mori.utils.errors import PeerError
 
 INTERRUPTED = 128 + signal.SIGINT
 # These name a cause that the user can fix. Anything else is a bug, and keeps its traceback.

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
-from rtp_llm_mori.config import add_flags, given_fields, spellings
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
 def load_model(args: Namespace, device: torch.device) -> Any:
     """What the flags name. Every rank calls this."""
     from rtp_llm_mori.hosts.transformers import from_pretrained
-    from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+    from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 
     quiet_libraries(show_progress=dist.get_rank() == 0)
     return from_pretrained(args.model, dtype=args.dtype, device=device, quantize=args.quantize, **given_fields(args))
@@ -82,19 +82,19 @@ def _read_prompts(file: Path) -> list[str]:
 
 
 def _answer_all(args: Namespace, device: torch.device) -> int:
-    from rtp_llm_mori.hosts.transformers.answers import answer, encode_prompts
-    from rtp_llm_mori.hosts.transformers.text import load_tokenizer
+    from rtp_llm_mori.hosts.transformers.generate import answer, encode_prompts
+    from rtp_llm_mori.hosts.transformers.tokenizer import load_tokenizer
 
     model = load_model(args, device)
     with model.moe_factory as factory:
-        rank, size, tokenizer = factory.peers.rank, factory.peers.size, load_tokenizer(model)
+        rank, size, tokenizer = factory.coordinator.rank, factory.coordinator.size, load_tokenizer(model)
         prompts = encode_prompts(model, tokenizer, args.prompt, args.max_new_tokens)
         start, produced = time.perf_counter(), 0
         for first in range(0, len(prompts), size * args.batch_size):
             wave = prompts[first : first + size * args.batch_size]
-            with factory.peers.together("answering"):
+            with factory.coordinator.all_or_none("answering"):
                 mine = answer(model, tokenizer, wave[rank::size], args.max_new_tokens, args.temperature)
-            by_rank = factory.peers.exchange("the answers", mine)
+            by_rank = factory.coordinator.exchange("the answers", mine)
             for index in range(len(wave) if rank == 0 else 0):
                 tokens = by_rank[index % size][index // size]
                 produced += len(tokens)

@@ -16,7 +16,8 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from rtp_llm_mori.cli.console import EXPLAINED, report, show_log
-from rtp_llm_mori.config import MoeConfig, given_fields, spellings
+from rtp_llm_mori.cli.flags import given_fields, spellings
+from rtp_llm_mori.config import MoeConfig
 
 Work = Callable[[Namespace, torch.device], int]
 

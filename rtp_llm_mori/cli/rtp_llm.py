@@ -9,7 +9,8 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from typing import NoReturn
 
-from rtp_llm_mori.config import MoeConfig, add_flags, given_fields
+from rtp_llm_mori.cli.flags import add_flags, given_fields
+from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.hosts.rtp_llm import BACKEND
 from rtp_llm_mori.hosts.rtp_llm.options import TAKEN_OVER, server_environment
 

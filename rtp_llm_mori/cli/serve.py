@@ -9,10 +9,11 @@ from argparse import ArgumentParser, Namespace
 
 import torch
 
+from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
 from rtp_llm_mori.cli.generate import add_model_flags, load_model
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
-from rtp_llm_mori.config import MoeConfig, add_flags, given_fields, spellings
-from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.config import MoeConfig
 
 KEY_VARIABLE = "RTP_LLM_MORI_API_KEY"
 _LIMITS = {
@@ -51,13 +52,12 @@ def run(args: Namespace) -> int:
 
 
 def _serve_on_rank(args: Namespace, device: torch.device) -> int:
-    from rtp_llm_mori.serve.listener import bind
-    from rtp_llm_mori.serve.server import serve
+    from rtp_llm_mori.serve.server import bind, serve
 
-    peers = Peers(None, MoeConfig.from_env(**given_fields(args)).timeout_s)
-    with peers.together("taking the port"):  # first, since loading may take minutes
-        listener = bind(args.host, args.port) if peers.rank == 0 else None
-    peers.leave("it has taken the port")
+    coordinator = Coordinator(None, MoeConfig.from_env(**given_fields(args)).timeout_s)
+    with coordinator.all_or_none("taking the port"):  # first, since loading may take minutes
+        listener = bind(args.host, args.port) if coordinator.rank == 0 else None
+    coordinator.leave("it has taken the port")
     model = load_model(args, device)
     with model.moe_factory:
         serve(model, listener, args)

@@ -8,8 +8,8 @@ from argparse import ArgumentParser, Namespace
 from heapq import nlargest
 from pathlib import Path
 
-from rtp_llm_mori.trace.names import COLLECTIVE, EXPERTS, MORI, PARTS, REST, ROUTING
-from rtp_llm_mori.trace.shares import Shares
+from rtp_llm_mori.tools.trace.breakdown import Shares
+from rtp_llm_mori.tools.trace.classify import COLLECTIVE, EXPERTS, MORI, PARTS, REST, ROUTING
 
 _LISTED = 4  # kernels of each part
 
@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from rtp_llm_mori.trace.reading import opened
+    from rtp_llm_mori.tools.trace.reader import opened
 
     with opened(args.file) as (events, ranks):
         shares = Shares.of(events)

@@ -12,16 +12,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from rtp_llm_mori.cli.flags import spellings
 from rtp_llm_mori.cli.launch import on_ranks
-from rtp_llm_mori.cli.subjects import add_subject_flags, is_first_process, positive, quiet_factories, subjects
-from rtp_llm_mori.config import spellings
-from rtp_llm_mori.measure.idle import require_idle
-from rtp_llm_mori.measure.subject import Subject
-from rtp_llm_mori.plan import make_plan
-from rtp_llm_mori.stored import locked
-from rtp_llm_mori.tuned import fastest
-from rtp_llm_mori.tuning.tuner import Tuner
-from rtp_llm_mori.tuning_file import Entry
+from rtp_llm_mori.cli.problem_flags import add_subject_flags, is_first_process, positive, problems, quiet_factories
+from rtp_llm_mori.measure.gpu_busy import require_idle
+from rtp_llm_mori.measure.problem import Problem
+from rtp_llm_mori.spec.plan import make_plan
+from rtp_llm_mori.strategy.tuned import fastest
+from rtp_llm_mori.strategy.tuning_file import Entry
+from rtp_llm_mori.tools.tune.tuner import Tuner
+from rtp_llm_mori.utils.json_file import locked
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    args.subjects, args.out = subjects(args, tuning_file=""), args.out.expanduser()
+    args.problems, args.out = problems(args, tuning_file=""), args.out.expanduser()
     if args.out.is_dir():
         raise IsADirectoryError(f"--out is {args.out}, a folder; name a file")
     # Taken before the ranks start, so that a tuner which waits holds no GPU.
@@ -58,11 +58,11 @@ def work(args: Namespace, device: torch.device) -> int:
     if not args.allow_busy:
         require_idle(device)
     untuned = []
-    for subject in args.subjects:
-        buckets = _buckets(args.tokens, subject.config.max_tokens_per_rank)
-        entries = Tuner(subject.layer(device), args.out, args.budget_s, args.workers, args.again).run(buckets)
-        if dist.get_rank() == 0 and not _report(subject, entries, buckets, args.out):
-            untuned.append(str(subject))
+    for problem in args.problems:
+        buckets = _buckets(args.tokens, problem.config.max_tokens_per_rank)
+        entries = Tuner(problem.layer(device), args.out, args.budget_s, args.workers, args.again).run(buckets)
+        if dist.get_rank() == 0 and not _report(problem, entries, buckets, args.out):
+            untuned.append(str(problem))
     if untuned:
         raise ValueError(f"no router and executor got through every bucket for {'; '.join(untuned)}; see why above")
     return 0
@@ -74,7 +74,7 @@ def _buckets(asked: Sequence[int] | None, chunk_size: int) -> list[int]:
     return sorted({next(make_plan((count,), chunk_size).each_round()).size for count in counts})
 
 
-def _report(subject: Subject, entries: Sequence[Entry], buckets: Sequence[int], path: Path) -> bool:
+def _report(problem: Problem, entries: Sequence[Entry], buckets: Sequence[int], path: Path) -> bool:
     from tabulate import tabulate
 
     rows = [
@@ -85,7 +85,7 @@ def _report(subject: Subject, entries: Sequence[Entry], buckets: Sequence[int], 
     ]
     headers = ("tokens", "router", "executor", "default us", "tuned us", "speed-up", "retuned")
     if rows:
-        print(f"\n{subject}\n{tabulate(rows, headers, floatfmt=('', '', '', '.1f', '.1f', '.2f'))}")
+        print(f"\n{problem}\n{tabulate(rows, headers, floatfmt=('', '', '', '.1f', '.1f', '.2f'))}")
     if pair := fastest(entries, [entry.pair for entry in entries]):
         switch = " --use_mori_ep" * pair[0].startswith("mori")
         print(f"Fastest: {' + '.join(pair)}. Run with --tuning_file {path}{switch}", flush=True)

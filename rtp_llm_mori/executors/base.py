@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Format, Quantization
-from rtp_llm_mori.rows import Rows
-from rtp_llm_mori.tunable import Tunable
+from rtp_llm_mori.formats.base import Format, Quantization
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.spec.tunable import Tunable
 from rtp_llm_mori.weights import ExpertWeights
 
 
@@ -20,24 +20,24 @@ class Executor(nn.Module, Tunable, ABC):
     formats: ClassVar[tuple[Format, ...]] = tuple(Format)  # it is not even asked about the others
     capturable: ClassVar[bool] = True  # whether `run` can be captured in a graph
 
-    def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
+    def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
         nn.Module.__init__(self)
         Tunable.__init__(self)
         self.case = case
-        self.faults = faults
+        self.error_flags = error_flags
 
     @classmethod
     @abstractmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         """Why this executor cannot run the case, as a sentence, or None if it can."""
 
     @classmethod
-    def input_quantization(cls, case: Case) -> Quantization | None:
+    def input_quantization(cls, case: LayerSpec) -> Quantization | None:
         """How it quantises its input, if it does. `run` then also takes rows that arrive so."""
         return None
 
     @classmethod
-    def scratch_bytes(cls, case: Case) -> int:
+    def scratch_bytes(cls, case: LayerSpec) -> int:
         """The most device memory that `run` takes for itself, at `case.max_rows` rows."""
         return 0
 
@@ -49,8 +49,8 @@ class Executor(nn.Module, Tunable, ABC):
         zeros; rows past the count may be left as they are. `expected_pairs` estimates the live
         (row, local expert) pairs; it may steer speed and never the result beyond rounding.
 
-        An id past the last expert reports `Fault.BAD_ID` and makes its row NaN. A count above R
-        reports `Fault.OVERFLOW` and makes every row NaN.
+        An id past the last expert reports `ErrorFlag.BAD_ID` and makes its row NaN. A count above R
+        reports `ErrorFlag.OVERFLOW` and makes every row NaN.
         """
 
     def warmup(self) -> None:

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.faults import Fault, Faults
-from rtp_llm_mori.formats import Format
-from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats.fp8 import dequantize_fp8
+from rtp_llm_mori.formats.mxfp4 import dequantize_mxfp4
+from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.weights import ExpertWeights
 
 _FEW_ROWS = 4
@@ -28,8 +29,8 @@ class TorchExperts(Executor):
     name = "torch"
     capturable = False
 
-    def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
-        super().__init__(case, weights, faults)
+    def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
+        super().__init__(case, weights, error_flags)
         for name, part in vars(weights).items():
             # A slice would keep all the other ranks' experts alive.
             is_slice = part is not None and part.untyped_storage().nbytes() > part.nbytes
@@ -38,13 +39,13 @@ class TorchExperts(Executor):
         self._dtype = case.dtype if holds_weights else torch.float32
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         return None
 
     def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
         live = len(out) if rows.count is None else int(rows.count)
         if live > len(out):
-            self.faults.report(Fault.OVERFLOW)
+            self.error_flags.report(ErrorFlag.OVERFLOW)
             out.fill_(torch.nan)
             return
         # NumPy, because torch takes several times as long over arrays this small.
@@ -63,7 +64,7 @@ class TorchExperts(Executor):
         pairs = pairs.index_select(0, index(by_expert.argsort())).mul_(rows.weights.take(index(slots[:, None])))
         out[:live] = pairs.new_zeros(live, out.shape[1]).index_add_(0, index(tokens), pairs)
         if (bad := (ids >= self.case.placement.expert_num).any(1)).any():
-            self.faults.report(Fault.BAD_ID)
+            self.error_flags.report(ErrorFlag.BAD_ID)
             out[:live][index(bad)] = torch.nan
 
     def _project(self, name: str, x: Tensor, sizes: dict[int, int]) -> Tensor:

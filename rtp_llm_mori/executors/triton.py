@@ -9,22 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import FP8_BLOCK, Format, Quantization
-from rtp_llm_mori.kernels import tiles
-from rtp_llm_mori.kernels.layout import Sizes, pack
-from rtp_llm_mori.kernels.target import target_of
-from rtp_llm_mori.plan import bucket
-from rtp_llm_mori.quant import to_encoding
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.formats.base import FP8_BLOCK, Format, Quantization
+from rtp_llm_mori.formats.fp8 import to_encoding
+from rtp_llm_mori.kernels.gemm import heuristics
+from rtp_llm_mori.kernels.gemm.repack import Sizes, pack
+from rtp_llm_mori.kernels.runtime.arch import target_of
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.plan import bucket
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.utils.intmath import cdiv
 from rtp_llm_mori.weights import ExpertWeights
 
 _QUANTIZATION = {Format.FP8_BLOCK: Quantization.FP8_BLOCK, Format.FP8_CHANNEL: Quantization.FP8_TOKEN}
 
 
-def _sizes(case: Case) -> Sizes:
+def _sizes(case: LayerSpec) -> Sizes:
     decode = target_of(case.hardware.arch).decode
     return Sizes.of(case.format, decode, case.config.hidden_size, case.config.intermediate_size)
 
@@ -44,7 +45,7 @@ class TritonExperts(Executor):
     name = "triton"
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         arch = case.hardware.arch
         if case.hardware.device.type != "cuda" and not _interpreted():
             return "It needs a GPU."
@@ -63,11 +64,11 @@ class TritonExperts(Executor):
         return None
 
     @classmethod
-    def input_quantization(cls, case: Case) -> Quantization | None:
+    def input_quantization(cls, case: LayerSpec) -> Quantization | None:
         return _QUANTIZATION.get(case.format)
 
     @classmethod
-    def scratch_bytes(cls, case: Case) -> int:
+    def scratch_bytes(cls, case: LayerSpec) -> int:
         """Room for every slot, since any of them may be local: its routes, its inner row and its result."""
         sizes = _sizes(case)
         a_row = case.config.moe_k * (9 + 2 * sizes.inner + 2 * sizes.outputs)
@@ -75,15 +76,15 @@ class TritonExperts(Executor):
             a_row += sizes.inputs + case.config.moe_k * (sizes.inner + (sizes.inputs + sizes.inner) // FP8_BLOCK * 4)
         return case.max_rows * a_row
 
-    def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
-        from rtp_llm_mori.kernels.pipeline import Pipeline  # it imports Triton
+    def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
+        from rtp_llm_mori.kernels.fused_moe import FusedMoeKernels  # it imports Triton
 
-        super().__init__(case, weights, faults)
+        super().__init__(case, weights, error_flags)
         target, sizes = target_of(case.hardware.arch), _sizes(case)
-        common = (target, case.hardware.processors, case.format, len(case.placement.local))
+        common = (target, case.hardware.num_sms, case.format, len(case.placement.local))
         self.problems = {
-            "gate_up": tiles.Problem(*common, 2 * sizes.inner, sizes.inputs, sizes.panel, gated=True),
-            "down": tiles.Problem(*common, sizes.outputs, sizes.inner, sizes.panel, gated=False),
+            "gate_up": heuristics.GemmProblem(*common, 2 * sizes.inner, sizes.inputs, sizes.panel, gated=True),
+            "down": heuristics.GemmProblem(*common, sizes.outputs, sizes.inner, sizes.panel, gated=False),
         }
         matrices = {}
         for name, problem in self.problems.items():
@@ -93,20 +94,20 @@ class TritonExperts(Executor):
             matrices[name] = pack(values, scale, bias, case.format, target.decode, sizes, problem.gated)
             for field, tensor in matrices[name]._asdict().items():
                 self.register_buffer(f"{name}_{field}", tensor, persistent=False)
-        self.pipeline = Pipeline(case, target, sizes, flags=faults.flags, **matrices)
+        self.kernels = FusedMoeKernels(case, target, sizes, flags=error_flags.flags, **matrices)
 
     def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
         chosen = self.settings(expected_pairs)
-        self.pipeline(rows, out, expected_pairs, chosen["gate_up"], chosen["down"])
+        self.kernels(rows, out, expected_pairs, chosen["gate_up"], chosen["down"])
 
     def default_settings(self, load: int) -> dict[str, Any]:
-        return {name: tiles.choose(problem, bucket(load)) for name, problem in self.problems.items()}
+        return {name: heuristics.choose(problem, bucket(load)) for name, problem in self.problems.items()}
 
-    def candidate_settings(self, knob: str, load: int) -> Iterable[tiles.Tile]:
-        return tiles.candidates(self.problems[knob], bucket(load))
+    def candidate_settings(self, knob: str, load: int) -> Iterable[heuristics.Tile]:
+        return heuristics.candidates(self.problems[knob], bucket(load))
 
-    def check_setting(self, knob: str, setting: tiles.Tile) -> None:
-        if reason := tiles.refusal(self.problems[knob], setting):
+    def check_setting(self, knob: str, setting: heuristics.Tile) -> None:
+        if reason := heuristics.refusal(self.problems[knob], setting):
             raise ValueError(f"{knob} cannot use {setting}: {reason}")
 
     def warmup(self) -> None:
@@ -130,7 +131,7 @@ class TritonExperts(Executor):
         x = torch.empty(count, hidden, dtype=case.dtype, device=device)
         inputs: list[tuple[Tensor, Tensor | None]] = [(x, None)]
         if case.format in _QUANTIZATION:
-            blocks = -(-hidden // FP8_BLOCK) if case.format is Format.FP8_BLOCK else 1
+            blocks = cdiv(hidden, FP8_BLOCK) if case.format is Format.FP8_BLOCK else 1
             inputs.append((x.new_empty(x.shape, dtype=case.fp8_dtype), x.new_empty(count, blocks, dtype=torch.float32)))
         # Ids and weights go to different kernels, so two calls cover their four combinations.
         dtypes = ((torch.int32, torch.float32), (torch.int64, case.dtype))

@@ -1,1 +1,1 @@
-"""Triton kernels. Only `target`, `tiles` and `layout` import without Triton."""
+"""Triton kernels. Only `runtime.arch`, `gemm.heuristics` and `gemm.repack` import without Triton."""

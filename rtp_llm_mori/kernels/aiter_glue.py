@@ -15,10 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rtp_llm_mori.kernels.launch import Launch
+from rtp_llm_mori.kernels.runtime.launch import Launch
 from rtp_llm_mori.kernels.sort import BAD_ID, OVERFLOW, live_rows
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.utils.intmath import cdiv
 
 TILE = 4096  # elements that one program handles
 COLUMNS = 256  # of the results, which must be a multiple of this wide
@@ -86,7 +87,7 @@ class Glue:
         """The weights, ids and count that AITER takes."""
         ids = rows.ids.new_empty((span, self._top_k + 1), dtype=torch.int32)
         weights, count = torch.empty_like(ids, dtype=torch.float32), ids.new_empty(1)
-        local, grid = self._placement.local, (-(-span // self._merged_rows), 1, 1)
+        local, grid = self._placement.local, (cdiv(span, self._merged_rows), 1, 1)
         sizes = (rows.ids.shape[0], start, span, local.start, len(local))
         self._for(rows)[0](grid, rows.ids, rows.weights, rows.count, ids, weights, count, *sizes)
         return weights, ids, count
@@ -94,7 +95,7 @@ class Glue:
     def deliver(self, results: Tensor, rows: Rows, start: int, out: Tensor) -> None:
         """`out` begins at row `start`, so that offsets stay within the 32 bits that AMD's buffer stores take."""
         span = results.shape[0]
-        grid = (-(-span // self._copied_rows), self._width // COLUMNS, 1)
+        grid = (cdiv(span, self._copied_rows), self._width // COLUMNS, 1)
         sizes = (rows.ids.shape[0], start, span, self._placement.expert_num)
         self._for(rows)[1](grid, results, rows.ids, rows.count, out, self._flags, *sizes)
 

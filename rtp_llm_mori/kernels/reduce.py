@@ -6,11 +6,13 @@
 import triton
 import triton.language as tl
 
-from rtp_llm_mori.kernels import overlap, sort
-from rtp_llm_mori.kernels.launch import Launch
-from rtp_llm_mori.kernels.numerics import narrow
-from rtp_llm_mori.kernels.script import Buffer, Script
-from rtp_llm_mori.kernels.target import Target
+from rtp_llm_mori.kernels import sort
+from rtp_llm_mori.kernels.runtime import pdl
+from rtp_llm_mori.kernels.runtime.arch import Target
+from rtp_llm_mori.kernels.runtime.interpreter import narrow
+from rtp_llm_mori.kernels.runtime.launch import Launch
+from rtp_llm_mori.kernels.runtime.launch_plan import Buffer, LaunchPlan
+from rtp_llm_mori.utils.intmath import cdiv
 
 MOST_ROWS = 8192  # in a grid; programs loop over the rest
 SMALL_BATCH = 2**20  # values, up to which latency matters more than bandwidth
@@ -26,10 +28,10 @@ def _result(results: tl.tensor, position: tl.tensor, column: tl.tensor, stride: 
 def sum_slots(
     results: tl.tensor, weights: tl.tensor, count: tl.tensor, routes: tl.tensor, out: tl.tensor, rows: tl.tensor,
     width: tl.tensor, stride: tl.tensor,
-    TOP_K: tl.constexpr, BINS: tl.constexpr, COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """AT_ONCE starts all of a row's loads before it uses the first, at the cost of registers for every slot."""
-    overlap.release(OVERLAP)
+    pdl.release(PDL)
     positions = sort.sections(routes, rows * TOP_K, BINS)[3]
     live, overflow = sort.live_rows(count, rows)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -39,7 +41,7 @@ def sum_slots(
             at = row * TOP_K + slot
             weight = tl.load(weights + at, cache_modifier=".cg").to(tl.float32)
             routed += ((tl.load(positions + at, cache_modifier=".cg"), weight),)
-        overlap.wait(OVERLAP)
+        pdl.wait(PDL)
         loaded = ()
         for slot in tl.static_range(TOP_K * AT_ONCE):
             loaded += (_result(results, routed[slot][0], column, stride),)
@@ -52,15 +54,15 @@ def sum_slots(
             faulty |= position == sort.FAULTY
         total = tl.where(faulty, float("nan"), total)
         tl.store(out + tl.cast(row, tl.int64) * width + column, narrow(total, out.dtype.element_ty), column < width)
-    overlap.wait(OVERLAP)
+    pdl.wait(PDL)
 
 
-def add(script: Script, target: Target, routes: sort.Routes, results: Buffer, weights: Buffer, out: Buffer) -> None:
+def add(plan: LaunchPlan, target: Target, routes: sort.Routes, results: Buffer, weights: Buffer, out: Buffer) -> None:
     width = out.shape[1]
     at_once = routes.rows * width <= SMALL_BATCH and routes.top_k <= 16
     columns = 1024 if at_once else min(4096, max(1024, triton.next_power_of_2(width)))
-    warps = max(1, columns // (8 if at_once else 32) // target.lanes)
+    warps = max(1, columns // (8 if at_once else 32) // target.warp_size)
     constants = (routes.top_k, routes.bins, columns, at_once, target.hopper)
     launch = Launch(sum_slots, constants, num_warps=warps, **dict(target.options))
-    grid = (-(-width // columns), min(routes.rows, MOST_ROWS), 1)
-    script.add(launch, grid, results, weights, routes.count, routes.buffer, out, script.rows, width, results.pitch)
+    grid = (cdiv(width, columns), min(routes.rows, MOST_ROWS), 1)
+    plan.add(launch, grid, results, weights, routes.count, routes.buffer, out, plan.rows, width, results.pitch)

@@ -22,17 +22,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rtp_llm_mori.faults import Fault
-from rtp_llm_mori.kernels import overlap
-from rtp_llm_mori.kernels.launch import Launch
-from rtp_llm_mori.kernels.script import Buffer, Script
-from rtp_llm_mori.kernels.target import Target
-from rtp_llm_mori.placement import Placement
+from rtp_llm_mori.kernels.runtime import pdl
+from rtp_llm_mori.kernels.runtime.arch import Target
+from rtp_llm_mori.kernels.runtime.launch import Launch
+from rtp_llm_mori.kernels.runtime.launch_plan import Buffer, LaunchPlan
+from rtp_llm_mori.spec.error_flags import ErrorFlag
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.utils.intmath import cdiv
 
 FOREIGN = tl.constexpr(-1)
 FAULTY = tl.constexpr(-2)
-BAD_ID = tl.constexpr(Fault.BAD_ID.value)
-OVERFLOW = tl.constexpr(Fault.OVERFLOW.value)
+BAD_ID = tl.constexpr(ErrorFlag.BAD_ID.value)
+OVERFLOW = tl.constexpr(ErrorFlag.OVERFLOW.value)
 
 # Threads, and ids for each. The first that holds all ids is used, or else several long segments.
 SEGMENTS = ((128, 1), (128, 2), (128, 8), (256, 8), (512, 16), (512, 32))
@@ -62,10 +63,10 @@ def _load_ids(ids: tl.tensor, slot: tl.tensor, slots: tl.tensor, live: tl.tensor
 @triton.jit(do_not_specialize=["ids", "count", "rows", "first", "experts"])
 def count_segments(
     ids: tl.tensor, count: tl.tensor, routes: tl.tensor, rows: tl.tensor, first: tl.tensor, experts: tl.tensor,
-    TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, OVERLAP: tl.constexpr,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    overlap.wait(OVERLAP)
-    overlap.release(OVERLAP)
+    pdl.wait(PDL)
+    pdl.release(PDL)
     segment, slots = tl.program_id(0), rows * TOP_K
     base, live = segment * (THREADS * ITEMS), live_rows(count, rows)[0] * TOP_K
     if base < live:
@@ -93,11 +94,11 @@ def _from_table(
 def sort_pairs(
     ids: tl.tensor, count: tl.tensor, routes: tl.tensor, rows: tl.tensor, first: tl.tensor, experts: tl.tensor,
     expert_num: tl.tensor, flags: tl.tensor,
-    TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, OVERLAP: tl.constexpr,
+    TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, PDL: tl.constexpr,
     SEGMENTED: tl.constexpr,
 ) -> None:  # fmt: skip
-    overlap.wait(OVERLAP)
-    overlap.release(OVERLAP)
+    pdl.wait(PDL)
+    pdl.release(PDL)
     expert, segment, slots = tl.program_id(0), tl.program_id(1), rows * TOP_K
     counts, progress, sources, positions, table = sections(routes, slots, BINS)
     live, overflow = live_rows(count, rows)
@@ -116,7 +117,7 @@ def sort_pairs(
             tl.store(positions + slot, tl.where(bad, FAULTY, FOREIGN), foreign & (slot < live))
             hits |= bad.to(tl.int32)
         tl.store(counts + tl.arange(0, BINS), 0, tl.arange(0, BINS) >= experts)
-        if OVERLAP:
+        if PDL:
             tl.store(progress + tl.arange(0, BINS), 0)
         tl.store(flags + BAD_ID, 1, tl.max(hits) > 0)
         tl.store(flags + OVERFLOW, 1, overflow)
@@ -162,20 +163,20 @@ class Routes(NamedTuple):
 
 
 def add(
-    script: Script, target: Target, placement: Placement, ids: Buffer, count: Buffer | None, pairs: int, flags: Tensor
+    plan: LaunchPlan, target: Target, placement: Placement, ids: Buffer, count: Buffer | None, pairs: int, flags: Tensor
 ) -> Routes:
     """Sort [R, K] global ids."""
     (rows, top_k), experts = ids.shape, len(placement.local)
-    slots, bins = rows * top_k, max(target.lanes, triton.next_power_of_2(experts))
+    slots, bins = rows * top_k, max(target.warp_size, triton.next_power_of_2(experts))
     threads, items = next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)
-    segments, options = -(-slots // (threads * items)), dict(target.options)
-    routes = script.scratch(1, bins * (3 + segments) + 2 * slots, torch.int32)
-    args = (ids, count, routes, script.rows, placement.local.start, experts)
+    segments, options = cdiv(slots, threads * items), dict(target.options)
+    routes = plan.scratch(1, bins * (3 + segments) + 2 * slots, torch.int32)
+    args = (ids, count, routes, plan.rows, placement.local.start, experts)
     constants = (top_k, bins, threads, items, target.hopper)
     if segments > 1:
-        launch = Launch(count_segments, constants, num_warps=1024 // target.lanes, **options)
-        script.add(launch, (segments, 1, 1), *args)
-    launch = Launch(sort_pairs, (*constants, segments > 1), num_warps=threads // target.lanes, **options)
-    script.add(launch, (experts + 1, segments, 1), *args, placement.expert_num, flags)
+        launch = Launch(count_segments, constants, num_warps=1024 // target.warp_size, **options)
+        plan.add(launch, (segments, 1, 1), *args)
+    launch = Launch(sort_pairs, (*constants, segments > 1), num_warps=threads // target.warp_size, **options)
+    plan.add(launch, (experts + 1, segments, 1), *args, placement.expert_num, flags)
     pairs = max(1, min(pairs, slots))
     return Routes(routes, count, top_k, slots, experts, bins, pairs, min(rows, pairs))

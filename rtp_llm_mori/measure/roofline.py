@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.formats import Format
+from rtp_llm_mori.formats.base import Format
 from rtp_llm_mori.measure.routing import Share
 from rtp_llm_mori.measure.timer import Timer
+from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.weights import ExpertWeights
 
 
@@ -29,14 +29,14 @@ class Roofline(NamedTuple):
         return max(moved / self.bytes_per_us, flops / (speedup * self.flops_per_us))
 
 
-def least_work(case: Case, weights: ExpertWeights, share: Share) -> tuple[int, int]:
+def least_work(case: LayerSpec, weights: ExpertWeights, share: Share) -> tuple[int, int]:
     """Bytes that must cross the device's memory, and floating-point operations."""
     hidden, inner = case.config.hidden_size, case.config.intermediate_size
     each_expert = sum(part[:1].nbytes for part in weights.tensors().values())
     return share.experts * each_expert + 2 * share.rows * hidden * case.dtype.itemsize, 6 * share.pairs * hidden * inner
 
 
-def matrix_speedup(case: Case) -> int:
+def matrix_speedup(case: LayerSpec) -> int:
     """Matrix units double their rate each time that both operands halve in width."""
     if case.hardware.device.type != "cuda":
         return 1

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.fake_balance import FakeBalanceExpert
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.reference import Batch, RandomLayer
+from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert
+from rtp_llm_mori.measure.reference import Batch, RandomLayer
+from rtp_llm_mori.spec.placement import Placement
 
 USUAL_SKEW = 0.3
 

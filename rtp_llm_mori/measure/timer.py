@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rtp_llm_mori.measure.timing import Timing
-from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.strategy.tuning_file import Timing
 
 Lap = Callable[[], None]
 Work = Callable[[Lap], object]  # it may call its argument between stages, to have them timed apart
@@ -22,17 +22,17 @@ _FEWEST, _MOST = 7, 200
 
 
 class Timer:
-    """With `peers`, every rank makes the same calls and gets the same figures.
+    """With `coordinator`, every rank makes the same calls and gets the same figures.
 
     On a GPU each repeat starts with cold caches, as a layer does after the rest of a model has run.
     """
 
-    def __init__(self, device: torch.device, peers: Peers | None = None, *, graph: bool) -> None:
+    def __init__(self, device: torch.device, coordinator: Coordinator | None = None, *, graph: bool) -> None:
         self._on_gpu = device.type == "cuda"
         if graph and not self._on_gpu:
             raise ValueError(f"graph timing needs a GPU, and the device is {device}; time eagerly")
         self.mode = "graph" if graph else "eager"
-        self._peers = peers
+        self._coordinator = coordinator
         if self._on_gpu:
             self._evictor = torch.zeros(_EVICTING_BYTES // 4, device=device)
             self._stream = torch.cuda.Stream(device)
@@ -60,7 +60,7 @@ class Timer:
         return [_summary(np.array(ranks)) for ranks in zip(*self._from_all(mine), strict=True)]
 
     def _from_all(self, value: Any) -> list[Any]:
-        return self._peers.exchange("timings", value) if self._peers else [value]
+        return self._coordinator.exchange("timings", value) if self._coordinator else [value]
 
     def _samples(self, works: Sequence[Work], select: Select, repeats: int) -> list[list[list[float]]]:
         """Microseconds by work, repeat and stage."""

@@ -7,11 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.check.outcome import error_limit
 from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.measure.reference import Batch, RandomLayer, error_limit, row_errors
 from rtp_llm_mori.measure.routing import routed_batch
-from rtp_llm_mori.reference import Batch, RandomLayer, row_errors
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.spec.rows import Rows
 
 Answers = list[tuple[Batch, Tensor]]
 
@@ -24,7 +23,7 @@ class Workload:
     ) -> None:
         self.factory, self.layer, self.tokens = factory, layer, tokens
         (self.moe,) = factory.layers
-        self._ranks = factory.peers.size
+        self._ranks = factory.coordinator.size
         self.whole = routed_batch(layer, tokens, self._ranks, skew, seed)
         self.mine = self._my_part(self.whole)
         self._arrived = self._received(self.whole)
@@ -83,7 +82,7 @@ class Workload:
         return list(zip(batches, answers, strict=True))
 
     def _my_part(self, batch: Batch) -> Batch:
-        x, weights, ids = (part.chunk(self._ranks)[self.factory.peers.rank].clone() for part in batch)
+        x, weights, ids = (part.chunk(self._ranks)[self.factory.coordinator.rank].clone() for part in batch)
         return x, weights, ids
 
     def _received(self, batch: Batch) -> Rows:

@@ -6,12 +6,12 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Quantization
-from rtp_llm_mori.peers import Peers
-from rtp_llm_mori.rows import Rows
-from rtp_llm_mori.tunable import Tunable
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.spec.tunable import Tunable
 
 
 @dataclass
@@ -30,18 +30,20 @@ class Router(Tunable, ABC):
     is_mori: ClassVar[bool] = False
     can_stall = False  # whether a lost rank leaves it waiting where no exception can reach
 
-    def __init__(self, case: Case, peers: Peers, faults: Faults, wire: Quantization | None) -> None:
+    def __init__(
+        self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags, wire: Quantization | None
+    ) -> None:
         """Collective: all ranks build their routers together."""
         super().__init__()
-        self.case, self.peers, self.faults = case, peers, faults
+        self.case, self.coordinator, self.error_flags = case, coordinator, error_flags
 
     @classmethod
     @abstractmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         """Why this router cannot serve the case, as a sentence, or None if it can."""
 
     @classmethod
-    def buffer_bytes(cls, case: Case) -> int:
+    def buffer_bytes(cls, case: LayerSpec) -> int:
         """About the most device memory that it takes, in a round of `case.max_rows` rows."""
         return 0
 

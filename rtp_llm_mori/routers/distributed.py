@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Quantization
-from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.formats.base import Quantization
 from rtp_llm_mori.routers.base import Handle, Router
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
 
 
 class TorchDistributedRouter(Router):
@@ -20,17 +20,19 @@ class TorchDistributedRouter(Router):
 
     name = "torch_distributed"
 
-    def __init__(self, case: Case, peers: Peers, faults: Faults, wire: Quantization | None) -> None:
-        super().__init__(case, peers, faults, wire)
+    def __init__(
+        self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags, wire: Quantization | None
+    ) -> None:
+        super().__init__(case, coordinator, error_flags, wire)
         self.can_stall = case.hardware.device.type != "cpu"
-        self._link = peers.connect(case.hardware.device)
+        self._communicator = coordinator.connect(case.hardware.device)
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         return "There is only one rank." if case.placement.ep_size == 1 else None
 
     @classmethod
-    def buffer_bytes(cls, case: Case) -> int:
+    def buffer_bytes(cls, case: LayerSpec) -> int:
         """The gathered tokens, their results, and the results that come back."""
         return 3 * case.max_rows * case.config.hidden_size * case.dtype.itemsize
 
@@ -39,17 +41,17 @@ class TorchDistributedRouter(Router):
         ids = tokens.ids if tokens.ids.dtype == torch.int32 else tokens.ids.clamp(-1, 2**31 - 1).int()
         small = [tokens.weights.float(), ids, *([] if tokens.scale is None else [tokens.scale])]
         as_bytes = [_row_bytes(part) for part in small]
-        with self.peers.talking("dispatching"):
-            x = self._link.all_gather(_padded(_row_bytes(tokens.x), size))
-            packed = self._link.all_gather(_padded(torch.cat(as_bytes, 1), size))
+        with self.coordinator.translate_errors("dispatching"):
+            x = self._communicator.all_gather(_padded(_row_bytes(tokens.x), size))
+            packed = self._communicator.all_gather(_padded(torch.cat(as_bytes, 1), size))
         columns = packed.split([part.shape[1] for part in as_bytes], 1)
         unpacked = (column.contiguous().view(part.dtype) for column, part in zip(columns, small, strict=True))
         return Handle(Rows(x.view(tokens.x.dtype), *unpacked), out.new_empty(len(x), out.shape[1]), out)
 
     def combine(self, handle: Handle) -> None:
         # A reduce-scatter would move the same bytes, but round after every hop.
-        with self.peers.talking("combining"):
-            shares = self._link.all_to_all(handle.results).unflatten(0, (self.peers.size, -1))
+        with self.coordinator.translate_errors("combining"):
+            shares = self._communicator.all_to_all(handle.results).unflatten(0, (self.coordinator.size, -1))
         torch.sum(shares[:, : len(handle.out)], 0, out=handle.out)
 
 

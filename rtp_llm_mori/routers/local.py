@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
 from rtp_llm_mori.routers.base import Handle, Router
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
 
 
 class LocalRouter(Router):
@@ -13,7 +13,7 @@ class LocalRouter(Router):
     name = "local"
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         ranks = case.placement.ep_size
         return f"It serves one rank, and there are {ranks}." if ranks > 1 else None
 

@@ -12,13 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from rtp_llm_mori.serve.answer import Answer
-from rtp_llm_mori.serve.desk import Closed, Desk, Full
+from rtp_llm_mori.serve.detokenizer import Detokenizer, StopStrings
 from rtp_llm_mori.serve.metrics import Metrics
-from rtp_llm_mori.serve.prompts import ServedModel
-from rtp_llm_mori.serve.replies import Reply
-from rtp_llm_mori.serve.schema import ChatBody, CompletionBody, Refusal, parse
-from rtp_llm_mori.serve.text import Detokenizer, StopStrings
+from rtp_llm_mori.serve.preprocess import ServedModel
+from rtp_llm_mori.serve.protocol import ChatBody, CompletionBody, Refusal, parse
+from rtp_llm_mori.serve.request_stream import Answer
+from rtp_llm_mori.serve.request_table import Closed, Desk, Full
+from rtp_llm_mori.serve.responses import Reply
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -8,13 +8,14 @@ from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 
+from rtp_llm_mori.comm.heartbeat import with_heartbeat
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.hosts.transformers.answers import BAD_LOGITS, end_tokens
-from rtp_llm_mori.hosts.transformers.patience import patiently
-from rtp_llm_mori.peers import PeerError, describe
+from rtp_llm_mori.hosts.transformers.generate import BAD_LOGITS, end_tokens
+from rtp_llm_mori.layer.expert_load import ExpertLoad
 from rtp_llm_mori.serve.messages import Event, Order
 from rtp_llm_mori.serve.sampling import NO_TOKEN, choose_tokens
-from rtp_llm_mori.serve.tally import Tally
+from rtp_llm_mori.utils.errors import PeerError, describe
+from rtp_llm_mori.utils.intmath import cdiv
 
 # Tokens in a page of the cache. Requests share a prefix by whole pages, but flash attention needs 256.
 _PAGE = {"cpu": 16, "cuda": 256}
@@ -46,9 +47,9 @@ class Batcher:
         self._model = model
         self._orders: dict[str, Order] = {}
         config = _batching_config(model, capacity)
-        self.tally = Tally(self.factory, config.max_batch_tokens, model.device)
+        self.tally = ExpertLoad(self.factory, config.max_batch_tokens, model.device)
         self._logits = _LogitsTap(config.max_requests_per_batch, model)
-        with patiently(self.factory.peers, "compiling kernels"):
+        with with_heartbeat(self.factory.coordinator, "compiling kernels"):
             self.factory.warmup()
         try:
             self._start(config)
@@ -66,7 +67,7 @@ class Batcher:
             ) from error
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         mine = _longest_request(self._processor.cache, _PAGE[model.device.type])
-        if (room := min(self.factory.peers.exchange("the KV cache's size", mine))) < 2:
+        if (room := min(self.factory.coordinator.exchange("the KV cache's size", mine))) < 2:
             raise ValueError("the KV cache is too small to hold a request; raise --kv_cache_tokens")
         self.context: int = min(room, positions or room)
 
@@ -151,13 +152,13 @@ class _LogitsTap:
 def _batching_config(model: Any, capacity: Capacity) -> Any:
     factory, on_cpu = model.moe_factory, model.device.type == "cpu"
     capturable = all(layer.executor.capturable for layer in factory.layers)
-    if capacity.enable_cuda_graph and (factory.peers.size > 1 or on_cpu or not capturable):
+    if capacity.enable_cuda_graph and (factory.coordinator.size > 1 or on_cpu or not capturable):
         # Each rank would capture and replay by its own batch, and a collective must be captured by all or none.
         raise ValueError("--enable_cuda_graph needs one rank, a GPU and an executor other than torch; drop the flag")
     batch_tokens = capacity.max_batch_tokens or (512 if on_cpu else 2048)
     cache_tokens = capacity.kv_cache_tokens or (_CPU_CACHE_TOKENS if on_cpu else None)
     page = _PAGE[model.device.type]
-    pages: dict[str, Any] = {_PAGE_FIELD: page, "num_blocks": cache_tokens and -(-cache_tokens // page) + 1}
+    pages: dict[str, Any] = {_PAGE_FIELD: page, "num_blocks": cache_tokens and cdiv(cache_tokens, page) + 1}
     return ContinuousBatchingConfig(
         **pages,
         max_memory_percent=_GPU_MEMORY_SHARE,

@@ -3,10 +3,10 @@
 import threading
 import time
 
-from rtp_llm_mori.peers import describe
 from rtp_llm_mori.serve.batcher import Batcher
-from rtp_llm_mori.serve.desk import Desk
 from rtp_llm_mori.serve.messages import Event, Mail, Order
+from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.utils.errors import describe
 
 _HEARTBEAT_S = 0.5
 
@@ -25,8 +25,8 @@ def run_engine(batcher: Batcher, desk: Desk | None, terminated: threading.Event)
 
 
 def _run(batcher: Batcher, desk: Desk | None, terminated: threading.Event) -> None:
-    peers = batcher.factory.peers
-    heartbeat_s = min(_HEARTBEAT_S, peers.timeout_s / 4)  # idle ranks wait for rank 0, and must not give up on it
+    coordinator = batcher.factory.coordinator
+    heartbeat_s = min(_HEARTBEAT_S, coordinator.timeout_s / 4)  # idle ranks wait for rank 0, and must not give up on it
     events: list[Event] = []
     tally_due = 0.0
     while True:
@@ -34,7 +34,7 @@ def _run(batcher: Batcher, desk: Desk | None, terminated: threading.Event) -> No
         expert_tokens: list[int] = []
         if time.monotonic() >= tally_due or any(event.is_last for event in events):
             expert_tokens, tally_due = batcher.tally.take(), time.monotonic() + heartbeat_s
-        news = peers.exchange("serving", (mail, events, expert_tokens, terminated.is_set()))
+        news = coordinator.exchange("serving", (mail, events, expert_tokens, terminated.is_set()))
         if desk:
             for _, their_events, their_tokens, is_terminated in news:
                 desk.record((Event(*event) for event in their_events), their_tokens)
@@ -44,9 +44,9 @@ def _run(batcher: Batcher, desk: Desk | None, terminated: threading.Event) -> No
         if mail.stop:
             return
         for rank, order in mail.orders:
-            if rank == peers.rank:
+            if rank == coordinator.rank:
                 batcher.add(Order(*order))
         for rank, request_id in mail.cancelled:
-            if rank == peers.rank:
+            if rank == coordinator.rank:
                 batcher.cancel(request_id)
         events = batcher.step()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.serve.desk import Desk
+from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.spec.placement import Placement
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _PREFIX = "rtp_llm_mori"

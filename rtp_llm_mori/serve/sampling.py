@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.hosts.transformers.answers import COLDEST
+from rtp_llm_mori.hosts.transformers.generate import MIN_TEMPERATURE
 from rtp_llm_mori.serve.messages import Order
 
 NO_TOKEN = -1
@@ -15,7 +15,7 @@ NO_TOKEN = -1
 def choose_tokens(logits: Tensor, orders: Sequence[Order], positions: Sequence[int]) -> Tensor:
     """One token for each row of `logits`, or `NO_TOKEN` where the model gave NaN or infinity."""
     best, tokens = logits.max(1)
-    if rows := [row for row, order in enumerate(orders) if order.temperature >= COLDEST]:
+    if rows := [row for row, order in enumerate(orders) if order.temperature >= MIN_TEMPERATURE]:
         sampled = [orders[row] for row in rows]
         scores = logits[rows] / logits.new_tensor([[order.temperature] for order in sampled])
         _truncate(scores, sampled)

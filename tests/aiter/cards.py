@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import case, factory
+from rtp_llm_mori import factory
+from rtp_llm_mori.spec import layer_spec
 from tests.aiter.double import Double
 from tests.mori import double as mori
 from tests.ranks import interpreting, own_gpu
@@ -17,7 +18,7 @@ FP4_TOLERANCE = 0.45  # three roundings to FP4 lie between a token and its resul
 
 
 def pretend_card(arch):
-    return case.Hardware(torch.device("cpu"), arch, 256, f"pretended {arch}")
+    return layer_spec.Hardware(torch.device("cpu"), arch, 256, f"pretended {arch}")
 
 
 def on_double(arch="gfx950", double=None):
@@ -45,5 +46,7 @@ def on_two_double_nodes():
 
 
 def needs_real(arch):
-    has_card = torch.version.hip and torch.cuda.is_available() and case.probe(torch.device("cuda", 0)).arch == arch
+    has_card = (
+        torch.version.hip and torch.cuda.is_available() and layer_spec.probe(torch.device("cuda", 0)).arch == arch
+    )
     return pytest.mark.skipif(not (has_card and find_spec("aiter")), reason=f"needs AITER on a {arch} card")

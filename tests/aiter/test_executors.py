@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from rtp_llm_mori import MoeConfig, factory
-from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.aiter import experts
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Format, Quantization
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.quant import to_fnuz
-from rtp_llm_mori.rows import Rows
-from rtp_llm_mori.strategy import choose
+from rtp_llm_mori.formats.base import Format, Quantization
+from rtp_llm_mori.formats.fp8 import to_fnuz
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.strategy.select import choose
 from tests.aiter.cards import FORMATS, FP4_TOLERANCE, needs_real, on_double, on_double_with_a_gpu
 from tests.aiter.double import Double
 from tests.ranks import own_gpu, run_ranks
@@ -32,13 +32,13 @@ class Bench:
     def __init__(self, device, format="bf16", edit=lambda weights: weights, **fields):
         shape = {"hidden_size": 256, "intermediate_size": 256, "expert_num": 11, "moe_k": 3}
         self.config = MoeConfig(**shape | fields, executor="aiter", max_tokens_per_rank=16)
-        self.device, self.faults = device, Faults(device, self.config.expert_num)
+        self.device, self.error_flags = device, ErrorFlags(device, self.config.expert_num)
         placement = Placement(self.config.expert_num, 3, 1)  # of 11 experts, 4 to 7
         self.limit = FP4_TOLERANCE if format == "mxfp4" else tolerance(format)
-        self.case = Case(self.config, factory.probe(device), placement, Format(format), torch.bfloat16)
+        self.case = LayerSpec(self.config, factory.probe(device), placement, Format(format), torch.bfloat16)
         self.weights = edit(shard(random_weights(self.config, format), placement.local, device))
         self.strategy = choose(self.case)
-        self.executor = self.strategy.executor(self.case, self.weights, self.faults)
+        self.executor = self.strategy.executor(self.case, self.weights, self.error_flags)
 
     def batch(self, tokens):
         return random_batch(self.config, tokens, device=self.device)
@@ -75,7 +75,7 @@ def awkward_routes(start):
         x = bench.batch(len(ids))[0]
         for given in ((weights, ids), (weights.bfloat16(), ids.clamp(min=-1).int())):
             assert bench.is_right(bench.run(x, *given), x, weights, ids)
-        assert bench.faults.take() is None
+        assert bench.error_flags.take() is None
 
 
 @every_card
@@ -91,7 +91,7 @@ def stale_rows(start):
             out = bench.run(x, weights, ids, live)
             assert bench.is_right(out[:live], x[:live], weights[:live], ids[:live])
             assert (out[live:] == 7).all()
-        assert bench.faults.take() is None
+        assert bench.error_flags.take() is None
 
 
 @every_card
@@ -99,21 +99,21 @@ def test_rows_past_the_count_are_neither_read_nor_written(start):
     run_ranks(1, stale_rows, start)
 
 
-def faults(start):
+def error_flags(start):
     bench = Bench(start())
     x, weights, ids = bench.batch(20)
     ids[2, 1], ids[19, 0] = 11, 2**32 + 5
     out, good = bench.run(x, weights, ids), [row for row in range(20) if row not in (2, 19)]
     assert out[[2, 19]].isnan().all() and bench.is_right(out[good], x[good], weights[good], ids[good])
-    assert "past the last expert" in bench.faults.take()
+    assert "past the last expert" in bench.error_flags.take()
 
     assert bench.run(*bench.batch(20), count=21).isnan().all()
-    assert "more rows arrived" in bench.faults.take()
+    assert "more rows arrived" in bench.error_flags.take()
 
 
 @every_card
 def test_a_bad_id_spoils_its_row_and_an_overflow_spoils_all(start):
-    run_ranks(1, faults, start)
+    run_ranks(1, error_flags, start)
 
 
 def odd_shapes(start):

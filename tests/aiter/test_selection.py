@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
-from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS, RocmExpertsBf16, RocmExpertsFp4PerGroup, library
-from rtp_llm_mori.formats import Format, Quantization
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.strategy import EXECUTORS, choose
+from rtp_llm_mori.formats.base import Format, Quantization
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.strategy.select import EXECUTORS, choose
 from tests.aiter.cards import on_both_doubles, pretend_card
 from tests.aiter.double import Double
 from tests.mori.double import needs_wheel
@@ -24,7 +24,7 @@ DEEPSEEK = {"hidden_size": 7168, "intermediate_size": 2048, "expert_num": 256, "
 @pytest.fixture
 def install(monkeypatch):
     def forget():
-        library.problem.cache_clear()
+        library.why_unusable.cache_clear()
         library.load.cache_clear()
 
     def install(modules):
@@ -40,7 +40,7 @@ def install(monkeypatch):
 
 def layer(format="bf16", arch="gfx950", dtype=torch.bfloat16, bias=False, ranks=8, rank=0, **fields):
     config = MoeConfig(**DEEPSEEK | fields)
-    return Case(config, pretend_card(arch), Placement(config.expert_num, ranks, rank), Format(format), dtype, bias)
+    return LayerSpec(config, pretend_card(arch), Placement(config.expert_num, ranks, rank), Format(format), dtype, bias)
 
 
 def refusal(case):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
+from rtp_llm_mori.executors.aiter.kernel_table import KernelTable
 from rtp_llm_mori.executors.aiter.library import KEYWORDS
-from rtp_llm_mori.executors.aiter.tuned import Tuned
 from tests.aiter import double
 
 CHECKOUT = os.environ.get("AITER_SOURCE_DIR")
@@ -81,7 +81,7 @@ def test_the_double_shuffles_scales_as_aiter_does():
 
 def test_every_shipped_tuned_row_can_be_read():
     files = [file for file in Path(CHECKOUT, "aiter/configs").rglob("*tuned_fmoe*.csv") if "untuned" not in file.name]
-    rows = [Tuned((row,)) for file in files for row in csv.DictReader(file.read_text().splitlines(), restval="")]
+    rows = [KernelTable((row,)) for file in files for row in csv.DictReader(file.read_text().splitlines(), restval="")]
     flags = [
         (row.ignores_the_mask, row.quantizes_in_kernel, row.has_assembly_first_stage, row.splits_k) for row in rows
     ]

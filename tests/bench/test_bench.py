@@ -12,15 +12,15 @@ import psutil
 import pytest
 import torch
 
-from rtp_llm_mori.bench import exports, plot
-from rtp_llm_mori.bench.table import BENCH_TABLE
-from rtp_llm_mori.case import Case, probe
 from rtp_llm_mori.cli import bench
-from rtp_llm_mori.formats import Format
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.measure.roofline import Roofline, least_work
 from rtp_llm_mori.measure.routing import Share
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.reference import RandomLayer
+from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.tools.bench import exports, plot
+from rtp_llm_mori.tools.bench.table import BENCH_TABLE
 from tests.commands import all_end
 from tests.tuning.commands import FLAGS, Command, run, small_config
 
@@ -90,7 +90,7 @@ def test_known_limits_keep_their_rows_and_get_no_other_timing(tmp_path):
 
 def test_the_roofline_counts_only_experts_in_use_and_rows_that_arrive():
     layer = RandomLayer(small_config(), Format.MXFP4)
-    case = Case(layer.config, probe(layer.device), Placement(5, 2, 1), layer.format, layer.dtype)
+    case = LayerSpec(layer.config, probe(layer.device), Placement(5, 2, 1), layer.format, layer.dtype)
     share = Share.of(torch.tensor([[0, 1], [3, 2], [3, -1], [2, 0]]), case.placement)
     assert share == Share(rows=2, pairs=2, experts=1, busiest=2)
     moved, flops = least_work(case, layer.weights([3, 4]), share)

@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import rtp_llm_mori.quant
-from rtp_llm_mori import strategy
-from rtp_llm_mori.check import program
 from rtp_llm_mori.cli import check
 from rtp_llm_mori.executors.aiter import layout
 from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.formats.fp8 import to_fnuz
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
+from rtp_llm_mori.strategy import select
+from rtp_llm_mori.tools.check import run
 from tests import commands
 from tests.aiter.cards import on_both_doubles, on_double
 from tests.aiter.double import Double
@@ -29,8 +29,8 @@ SMALL = "--hidden_size 64 --intermediate_size 32"
 def on_a_rank(prepare, flags):
     """The interpreter takes seconds over Triton's GEMMs, and the largest capacity over anything."""
     prepare()
-    strategy.EXECUTORS = tuple(executor for executor in strategy.EXECUTORS if executor.name != "triton")
-    program.CAPACITIES = CAPACITIES
+    select.EXECUTORS = tuple(executor for executor in select.EXECUTORS if executor.name != "triton")
+    run.CAPACITIES = CAPACITIES
     parser = ArgumentParser()
     check.add_arguments(parser)
     return check.work(parser.parse_args(["--json", *flags.split()]), torch.device("cpu"))
@@ -139,7 +139,7 @@ def with_a_faulty(kind):
 
 def misreading_fnuz():
     on_double("gfx942")
-    layout.to_encoding = lambda codes, scale, dtype: (rtp_llm_mori.quant.to_fnuz(codes, scale)[0], scale)
+    layout.to_encoding = lambda codes, scale, dtype: (to_fnuz(codes, scale)[0], scale)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def summing_twice():
 
     def and_all_reduce(self, handle):
         combine(self, handle)
-        handle.out *= self.peers.size
+        handle.out *= self.coordinator.size
 
     TorchDistributedRouter.combine = and_all_reduce
 
@@ -192,8 +192,8 @@ def sound_then_misplaced(path, flags):
     statuses = [into_file(path / "sound", int, flags)]
     build = TorchExperts.__init__
 
-    def reversed_in_the_model(self, case, weights, faults):
-        build(self, case, weights, faults)
+    def reversed_in_the_model(self, case, weights, error_flags):
+        build(self, case, weights, error_flags)
         if case.placement.rank == 1 and case.config.router == "auto":
             self.down = self.down.flip(0)
 

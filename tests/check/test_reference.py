@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rtp_llm_mori import MoeConfig
-from rtp_llm_mori.formats import Format
-from rtp_llm_mori.reference import RandomLayer, row_errors
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.measure.reference import RandomLayer, row_errors
 from tests.reference import reference, row_error
 
 CONFIG = MoeConfig(hidden_size=160, intermediate_size=192, expert_num=5, moe_k=3, activation="gpt_oss")

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from rtp_llm_mori import MoeConfig
-from rtp_llm_mori.case import Case, Hardware, probe
 from rtp_llm_mori.executors import triton as triton_executor
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Format
-from rtp_llm_mori.kernels.target import target_of
-from rtp_llm_mori.placement import Placement
-from rtp_llm_mori.reference import RandomLayer
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.kernels.runtime.arch import target_of
+from rtp_llm_mori.measure.reference import RandomLayer
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import Hardware, LayerSpec, probe
+from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.spec.rows import Rows
 from tests.ranks import interpreting, run_ranks
 from tests.reference import reference, row_error, tolerance
 
@@ -55,11 +55,11 @@ class Layer:
         self.weights = self.random.weights(self.local)
         self.weights = edit(self.weights) if edit else self.weights
         hardware = Hardware(device, arch, 1, arch) if device == CPU else probe(device)
-        self.case = Case(config, hardware, placement, Format(format), self.random.dtype, self.weights.has_bias)
-        self.faults = Faults(device, config.expert_num)
+        self.case = LayerSpec(config, hardware, placement, Format(format), self.random.dtype, self.weights.has_bias)
+        self.error_flags = ErrorFlags(device, config.expert_num)
         target = target_of(hardware.arch)
         with mock.patch.object(triton_executor, "target_of", lambda _: replace(target, decode=decode or target.decode)):
-            self.executor = triton_executor.TritonExperts(self.case, self.weights, self.faults)
+            self.executor = triton_executor.TritonExperts(self.case, self.weights, self.error_flags)
 
     def __call__(self, x, weights, ids, scale=None, count=None, pairs=None):
         out = torch.full(x.shape, torch.nan, dtype=self.case.dtype, device=x.device)
@@ -69,13 +69,13 @@ class Layer:
         return out
 
     def sorting(self, tensors):
-        """A script for ids, their count and any other tensors that starts with the sort, and its routes."""
+        """A launch plan for ids, their count and any other tensors that starts with the sort, and its routes."""
         from rtp_llm_mori.kernels import sort
-        from rtp_llm_mori.kernels.script import Script
+        from rtp_llm_mori.kernels.runtime.launch_plan import LaunchPlan
 
-        script, target = Script(len(tensors[0]), tensors), target_of(self.case.hardware.arch)
-        ids, count = script.arguments[:2]
-        return script, sort.add(script, target, self.case.placement, ids, count, len(tensors[0]), self.faults.flags)
+        plan, target = LaunchPlan(len(tensors[0]), tensors), target_of(self.case.hardware.arch)
+        ids, count = plan.arguments[:2]
+        return plan, sort.add(plan, target, self.case.placement, ids, count, len(tensors[0]), self.error_flags.flags)
 
     def error(self, out, x, weights, ids):
         return row_error(out, reference(self.config, self.weights, x, weights, ids, self.local.start))

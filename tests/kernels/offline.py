@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from rtp_llm_mori.kernels import tiles
+from rtp_llm_mori.kernels.gemm import heuristics
 from tests.kernels.layers import CPU, Layer
 
 # Hidden, intermediate, local experts: DeepSeek-V3, Qwen3-30B-A3B, gpt-oss-120b, Mixtral, Granite.
@@ -20,7 +20,7 @@ def compile_instead_of_launching(arch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rtp_llm_mori.kernels.launch import Launch
+    from rtp_llm_mori.kernels.runtime.launch import Launch
 
     target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
     card = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
@@ -40,9 +40,9 @@ def default_tiles(problem):
     for hidden, inner, experts in SHAPES:
         n, k = (2 * inner, hidden) if problem.gated else (hidden, inner)
         sized = problem._replace(
-            processors=132 if problem.target.hopper else 304, experts=experts, n=n, k=k + -k % problem.panel
+            num_sms=132 if problem.target.hopper else 304, experts=experts, n=n, k=k + -k % problem.panel
         )
-        found |= {tiles.choose(sized, 2**power) for power in range(20)}
+        found |= {heuristics.choose(sized, 2**power) for power in range(20)}
     return found
 
 

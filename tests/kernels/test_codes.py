@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from rtp_llm_mori.kernels.target import Decode
-from rtp_llm_mori.kernels.tiles import Tile
+from rtp_llm_mori.kernels.gemm.heuristics import Tile
+from rtp_llm_mori.kernels.runtime.arch import Decode
 from tests.kernels.layers import Layer, anywhere, in_interpreter, needs_triton
 from tests.ranks import IS_TRITON_3_6, needs_amd_interpreter
 from tests.reference import dense
@@ -19,9 +19,9 @@ def read_back(layer, tile, diagonal, scale=None):
     """Expert 0's down matrix [H, INNER], times the diagonal."""
     ids = diagonal.new_zeros(INNER, 1, dtype=torch.int32)
     out = diagonal.new_empty(INNER, layer.config.hidden_size, dtype=layer.case.dtype)
-    script, routes = layer.sorting(tensors := (ids, None, diagonal, scale, out))
-    layer.executor.pipeline.down.add(script, tile, routes, *script.arguments[2:], gathered=False, handoff=False)
-    script(tensors)
+    plan, routes = layer.sorting(tensors := (ids, None, diagonal, scale, out))
+    layer.executor.kernels.down.add(plan, tile, routes, *plan.arguments[2:], gathered=False, handoff=False)
+    plan(tensors)
     return out.T.double()
 
 

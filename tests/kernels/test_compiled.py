@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from packaging.version import Version
 
-from rtp_llm_mori.kernels.target import target_of
+from rtp_llm_mori.kernels.runtime.arch import target_of
 from tests.kernels.layers import CPU, FORMATS, Layer, needs_triton
 from tests.kernels.offline import compile_instead_of_launching, default_gemms, matrix_loops, pass_for_2_gib
 from tests.ranks import run_ranks
@@ -41,12 +41,12 @@ def amd_gemms(arch, format, large):
     for tile, kernel in default_gemms(arch, format, **shape):
         assert_fits(arch, kernel, tile)
         assert set(re.findall(r"v_mfma_(?:scale_)?f32_(\w+)", kernel.asm["amdgcn"])) == {wanted}, tile
-        weights = tile.outputs * tile.depth / (64 * tile.warps)  # of one lane in one step
+        weights = tile.block_n * tile.block_k / (64 * tile.warps)  # of one lane in one step
         loops = matrix_loops(kernel.asm["amdgcn"])
-        assert len(loops) >= tile.widths
+        assert len(loops) >= tile.tail_sizes
         for loop in loops:
             assert sum(map(loop.count, wide_loads)) * 16 >= weights * weight_bytes, f"{tile} has narrow loads"
-            if tile.tokens == 16:
+            if tile.block_m == 16:
                 costs.append(sum(name.startswith("v_") and "mfma" not in name for name in loop) / weights)
     return costs
 
@@ -64,7 +64,7 @@ def test_every_default_gemm_suits_amd(arch, format, large):
 
 def amd_helpers(arch):
     kernels = compile_instead_of_launching(arch)
-    with mock.patch("rtp_llm_mori.kernels.gemm.Gemm.add"):
+    with mock.patch("rtp_llm_mori.kernels.gemm.kernel.Gemm.add"):
         for format, sizes in (("fp8_block", (1, 32, 256, 1024, 2048, 2049)), ("fp8_channel", (1,))):
             layer = Layer(CPU, format, arch=arch, hidden_size=7168, intermediate_size=1, expert_num=8, moe_k=8)
             for rows in sizes:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rtp_llm_mori import ExpertWeights, FusedMoeFactory
-from rtp_llm_mori.reference import row_errors
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.measure.reference import row_errors
+from rtp_llm_mori.spec.rows import Rows
 from tests.kernels.layers import FORMATS, Layer
 from tests.kernels.offline import default_tiles
 
@@ -43,7 +43,7 @@ def test_a_kernel_that_starts_early_reads_nothing_of_the_call_before(inner, form
     for rows, pairs in ((2, 16), (32, 128), (256, 1024), (2048, 8192), (2048, 64)):
         batches = [early.random.batch(rows, seed) for seed in range(2)]
         with monkeypatch.context() as patch:
-            patch.setattr("rtp_llm_mori.kernels.pipeline.has_handoff", lambda *_: False)
+            patch.setattr("rtp_llm_mori.kernels.fused_moe.has_handoff", lambda *_: False)
             expected = [late(*batch, pairs=pairs) for batch in batches]
         assert late.error(expected[1], *batches[1]) < late.limit, (rows, pairs)
         outs = [early(*batch, pairs=pairs) for batch in batches * 50]

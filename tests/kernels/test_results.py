@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from rtp_llm_mori import quant
-from rtp_llm_mori.kernels.tiles import Tile
+from rtp_llm_mori.formats import fp8
+from rtp_llm_mori.kernels.gemm.heuristics import Tile
 from tests.kernels.layers import FORMATS, Layer, anywhere, in_interpreter, needs_triton
 from tests.ranks import needs_amd_interpreter
 
@@ -51,7 +51,10 @@ def one_hot_expert(device):
     layer = Layer(device, "bf16", hidden_size=16, intermediate_size=64, expert_num=4, moe_k=1)
     ids = torch.tensor([0] * 1030 + [1] * 20 + [3] * 50, device=device)[torch.randperm(1100), None]
     x, weights, _ = layer.random.batch(len(ids))
-    gate_up, down = Tile(64, 64, 64, 4, 2, widths=3), Tile(128, 64, 64, 4, 2, widths=2, bands=2, tokens_left=True)
+    gate_up, down = (
+        Tile(64, 64, 64, 4, 2, tail_sizes=3),
+        Tile(128, 64, 64, 4, 2, tail_sizes=2, m_splits=2, swap_ab=False),
+    )
     layer.executor.pin(8, {"gate_up": asdict(gate_up), "down": asdict(down)})
     assert layer.error(layer(x, weights, ids, pairs=8), x, weights, ids) < layer.limit
 
@@ -65,9 +68,9 @@ def sorts(device):
     layer = Layer(device, "bf16", ep_size=2, expert_num=12, moe_k=5)
     for rows, live in ((25, 25), (26, 0), (200, 199), (400, 333), (3276, 3276), (3500, 2500)):
         ids = torch.randint(-1, 12, (rows, 5), device=device)
-        script, routes = layer.sorting(tensors := (ids, torch.tensor([live], dtype=torch.int32, device=device)))
+        plan, routes = layer.sorting(tensors := (ids, torch.tensor([live], dtype=torch.int32, device=device)))
         bins, sizes = routes.bins, [routes.bins, 2 * routes.bins, ids.numel(), ids.numel()]
-        counts, _, sources, positions = script.view(routes.buffer, script(tensors))[: sum(sizes)].split(sizes)
+        counts, _, sources, positions = plan.view(routes.buffer, plan(tensors))[: sum(sizes)].split(sizes)
         local, positions = ids[:live].flatten() - 6, positions[: live * 5].long()
         (ours,) = (local >= 0).nonzero(as_tuple=True)
         assert counts.tolist() == local[ours].bincount(minlength=bins).tolist()
@@ -90,7 +93,7 @@ def stale_rows(device, format):
     x[7:], weights[7:], ids[7:] = torch.nan, torch.nan, 99
     assert torch.equal(layer(x, weights, ids, count=7, pairs=10)[:7], tight)
     assert not tight[(ids[:7] < layer.local.start).all(1)].any()
-    assert layer.faults.take() is None
+    assert layer.error_flags.take() is None
 
 
 @anywhere
@@ -99,21 +102,21 @@ def test_stale_rows_and_foreign_slots_may_hold_anything(run, format):
     run(stale_rows, format)
 
 
-def faults(device, format):
+def error_flags(device, format):
     layer = Layer(device, format)
     x, weights, ids = layer.random.batch(5)
     ids.clamp_(min=0)
     good = layer(x, weights, ids)
-    assert layer(x, weights, ids, count=6).isnan().all() and "more rows" in layer.faults.take()
+    assert layer(x, weights, ids, count=6).isnan().all() and "more rows" in layer.error_flags.take()
     ids[0, 1], weights[1, 2], x[2, 3] = 2**32 + 1, torch.nan, torch.nan
     out = layer(x, weights, ids)
-    assert out[:3].isnan().all() and torch.equal(out[3:], good[3:]) and "past the last" in layer.faults.take()
+    assert out[:3].isnan().all() and torch.equal(out[3:], good[3:]) and "past the last" in layer.error_flags.take()
 
 
 @anywhere
 @pytest.mark.parametrize("format", ["bf16", "fp8_block"])
 def test_a_bad_id_or_a_nan_spoils_its_own_row_and_a_bad_count_all(run, format):
-    run(faults, format)
+    run(error_flags, format)
 
 
 def one_bucket(device):
@@ -147,15 +150,15 @@ def test_inputs_of_any_dtype_and_alignment(run):
 
 
 def quantised_rows(device, format):
-    from rtp_llm_mori.kernels.quantize import quantize_fp8
+    from rtp_llm_mori.kernels.quant_fp8 import quantize_fp8
 
     layer, block = Layer(device, format, hidden_size=200), 128 if format == "fp8_block" else None
     x, weights, ids = layer.random.batch(9)
     x[0], x[1] = 0, x[1] * 1e-30
     codes, scale = quantize_fp8(x, block, layer.case.fp8_dtype)
-    assert torch.allclose(scale, quant.quantize_fp8(x, block or 200, codes.dtype)[1], rtol=1e-6, atol=0)
+    assert torch.allclose(scale, fp8.quantize_fp8(x, block or 200, codes.dtype)[1], rtol=1e-6, atol=0)
     half_a_step = x.float().abs() / 15.9 + scale.amax(1, keepdim=True) * 2**-9
-    assert ((quant.dequantize_fp8(codes, scale) - x).abs() <= half_a_step).all()
+    assert ((fp8.dequantize_fp8(codes, scale) - x).abs() <= half_a_step).all()
     assert torch.equal(layer(codes, weights, ids, scale), layer(x, weights, ids))
 
 
@@ -166,8 +169,8 @@ def test_rows_may_arrive_quantised(run, format):
 
 
 def as_fnuz(weights):
-    gate_up, gate_up_scale = quant.to_fnuz(weights.gate_up, weights.gate_up_scale)
-    down, down_scale = quant.to_fnuz(weights.down, weights.down_scale)
+    gate_up, gate_up_scale = fp8.to_fnuz(weights.gate_up, weights.gate_up_scale)
+    down, down_scale = fp8.to_fnuz(weights.down, weights.down_scale)
     return replace(weights, gate_up=gate_up, gate_up_scale=gate_up_scale, down=down, down_scale=down_scale)
 
 

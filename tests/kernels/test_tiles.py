@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.formats import Format
-from rtp_llm_mori.kernels import tiles
-from rtp_llm_mori.kernels.layout import Sizes
-from rtp_llm_mori.kernels.target import target_of
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.kernels.gemm import heuristics
+from rtp_llm_mori.kernels.gemm.repack import Sizes
+from rtp_llm_mori.kernels.runtime.arch import target_of
 from tests.kernels.layers import CPU, FORMATS, Layer, needs_triton
 from tests.kernels.offline import SHAPES
 
@@ -21,29 +21,31 @@ def test_any_shape_and_load_has_a_usable_default_and_alternatives(arch):
     target = target_of(arch)
     for format, (hidden, inner, experts), power in product(FORMATS, [*SHAPES, (32, 32, 0)], range(0, 22, 3)):
         sizes = Sizes.of(Format(format), target.decode, hidden, inner)
-        problem = tiles.Problem(target, 132, Format(format), experts, 2 * sizes.inner, sizes.inputs, sizes.panel, True)
-        offered = tiles.candidates(problem, 2**power)
-        assert offered[0] == tiles.choose(problem, 2**power) and 4 <= len(offered) <= 34
+        problem = heuristics.GemmProblem(
+            target, 132, Format(format), experts, 2 * sizes.inner, sizes.inputs, sizes.panel, True
+        )
+        offered = heuristics.candidates(problem, 2**power)
+        assert offered[0] == heuristics.choose(problem, 2**power) and 4 <= len(offered) <= 34
 
 
 @pytest.mark.parametrize("pairs", [1, 2, 8])
 def test_a_few_long_rows_keep_many_bytes_in_flight(pairs):
-    mixtral_down = tiles.Problem(target_of("sm_90"), 132, Format.BF16, 4, 4096, 14336, 64, False)
-    tile = tiles.choose(mixtral_down, pairs)
-    assert tile.stages * tile.outputs * tile.depth * 2 >= 64 * 1024
+    mixtral_down = heuristics.GemmProblem(target_of("sm_90"), 132, Format.BF16, 4, 4096, 14336, 64, False)
+    tile = heuristics.choose(mixtral_down, pairs)
+    assert tile.stages * tile.block_n * tile.block_k * 2 >= 64 * 1024
 
 
 @needs_triton
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"tokens": 24}, "powers of two"),
-        ({"depth": 0}, "powers of two"),
+        ({"block_m": 24}, "powers of two"),
+        ({"block_k": 0}, "powers of two"),
         ({"stages": 0}, "stages 2 to 8"),
-        ({"outputs": 256}, "FP8 takes at most"),
+        ({"block_n": 256}, "FP8 takes a block_n"),
         ({"descriptors": True}, "for Hopper"),
-        ({"widths": 3}, "narrowest"),
-        ({"tokens": 1024, "outputs": 128}, "registers"),
+        ({"tail_sizes": 3}, "narrowest"),
+        ({"block_m": 1024, "block_n": 128}, "registers"),
     ],
 )
 def test_a_tile_from_a_file_is_checked(fields, reason):
@@ -74,7 +76,7 @@ def record_variants(monkeypatch, arch):
     def record(launch, grid, *args):
         variants.add((launch.kernel.fn, launch.constants, *launch.options.items(), *map(kind, args)))
 
-    monkeypatch.setattr("rtp_llm_mori.kernels.launch.Launch.through_triton", record)
+    monkeypatch.setattr("rtp_llm_mori.kernels.runtime.launch.Launch.through_triton", record)
     return variants
 
 
@@ -83,7 +85,7 @@ def record_variants(monkeypatch, arch):
 def test_warmup_makes_every_launch_that_a_later_call_needs(arch, format, monkeypatch):
     launches = record_variants(monkeypatch, arch)
     layer = Layer(CPU, format, arch=arch, ep_size=2, expert_num=16, moe_k=6, max_tokens_per_rank=5000)
-    layer.executor.pin(40, {"down": {"stages": 5 if arch == "sm_90" else 2, "outputs": 64, "warps": 2}})
+    layer.executor.pin(40, {"down": {"stages": 5 if arch == "sm_90" else 2, "block_n": 64, "warps": 2}})
     layer.executor.warmup()
     warm = set(launches)
     for rows, dtype in product((1, 13, 22, 90, 350, 1400, 2731, 10000), (torch.int32, torch.int64)):
@@ -102,11 +104,11 @@ def layer_with_a_huge_chunk():
 
 @needs_triton
 def test_warmup_needs_no_more_scratch_than_its_first_run(monkeypatch):
-    from rtp_llm_mori.kernels.script import Script
+    from rtp_llm_mori.kernels.runtime.launch_plan import LaunchPlan
 
     record_variants(monkeypatch, "gfx942")
-    sizes, call = [], Script.__call__
-    monkeypatch.setattr(Script, "__call__", lambda *args: sizes.append(call(*args).nbytes))
+    sizes, call = [], LaunchPlan.__call__
+    monkeypatch.setattr(LaunchPlan, "__call__", lambda *args: sizes.append(call(*args).nbytes))
     layer_with_a_huge_chunk().executor.warmup()
     assert sizes[0] == max(sizes) > 2**31
 
@@ -123,7 +125,7 @@ def test_warmup_meets_every_mix_of_buffers_under_and_over_2_gib(monkeypatch):
 
 @needs_triton
 def test_on_amd_a_buffer_of_2_gib_gets_a_kernel_of_its_own(monkeypatch):
-    from rtp_llm_mori.kernels import launch
+    from rtp_llm_mori.kernels.runtime import launch
 
     class Kernel(list):
         def __getitem__(self, grid):

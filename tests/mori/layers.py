@@ -4,10 +4,10 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import MoeConfig
-from rtp_llm_mori.case import Case, Hardware
-from rtp_llm_mori.formats import Format
-from rtp_llm_mori.placement import Placement
+from rtp_llm_mori.formats.base import Format
 from rtp_llm_mori.routers.mori.buffers import Buffers, Kernel
+from rtp_llm_mori.spec.layer_spec import Hardware, LayerSpec
+from rtp_llm_mori.spec.placement import Placement
 from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard, tolerance
 
 
@@ -16,10 +16,10 @@ def small_config(**fields):
     return MoeConfig(**shape | {"use_mori_ep": True, "executor": "torch"} | fields)
 
 
-def small_case(ranks_per_node=(2,), arch="gfx942", processors=304, dtype=torch.bfloat16, device="cpu", **fields):
-    config, hardware = small_config(**fields), Hardware(torch.device(device), arch, processors, arch)
+def small_case(ranks_per_node=(2,), arch="gfx942", num_sms=304, dtype=torch.bfloat16, device="cpu", **fields):
+    config, hardware = small_config(**fields), Hardware(torch.device(device), arch, num_sms, arch)
     placement = Placement(config.expert_num, sum(ranks_per_node))
-    return Case(config, hardware, placement, Format.BF16, dtype, ranks_per_node=ranks_per_node)
+    return LayerSpec(config, hardware, placement, Format.BF16, dtype, ranks_per_node=ranks_per_node)
 
 
 def small_buffers(ranks_per_node=(2,), wire=None, **fields):

@@ -23,7 +23,7 @@ def on_the_double_with_triton():
 
 
 def on_two_double_nodes():
-    return on_the_double(arch="gfx950", processors=256, ranks_per_node=dist.get_world_size() // 2)
+    return on_the_double(arch="gfx950", num_sms=256, ranks_per_node=dist.get_world_size() // 2)
 
 
 def on_two_halves_of_a_node():

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.routers.mori.geometry import Geometry, candidates, check, default
+from rtp_llm_mori.routers.mori.launch_config import Geometry, candidates, check, default
 from tests.mori import double
 from tests.mori.layers import Layer, small_buffers, small_config
 from tests.ranks import run_ranks
@@ -11,10 +11,10 @@ from tests.ranks import run_ranks
 NODES = (8, 8)
 
 
-@pytest.mark.parametrize("processors", [20, 80, 304])
+@pytest.mark.parametrize("num_sms", [20, 80, 304])
 @pytest.mark.parametrize("nodes", [(1,), (8,), NODES])
-def test_defaults_and_candidates_fit_the_card(processors, nodes):
-    buffers = small_buffers(nodes, processors=processors, expert_num=2048, moe_k=8)
+def test_defaults_and_candidates_fit_the_card(num_sms, nodes):
+    buffers = small_buffers(nodes, num_sms=num_sms, expert_num=2048, moe_k=8)
     for phase in ("dispatch", "combine"):
         for size in (1, 128, 512, 1 << 20):
             found = candidates(phase, size, buffers)
@@ -22,7 +22,7 @@ def test_defaults_and_candidates_fit_the_card(processors, nodes):
             assert len(set(found)) == len(found) > 1
             for geometry in found:
                 check(phase, geometry, buffers)
-            assert max(geometry.blocks for geometry in found) <= processors
+            assert max(geometry.blocks for geometry in found) <= num_sms
             experts = buffers.case.placement.most_per_rank
             assert all(4 * (each.warps * (experts + sum(nodes)) + experts) < 65536 for each in found)
 
@@ -43,7 +43,7 @@ def test_defaults_and_candidates_fit_the_card(processors, nodes):
 )
 def test_a_geometry_that_would_hang_or_lose_tokens_is_refused(nodes, geometry, name):
     with pytest.raises(ValueError, match=f": {name} must be"):
-        check("combine", geometry, small_buffers(nodes, processors=80))
+        check("combine", geometry, small_buffers(nodes, num_sms=80))
 
 
 def last_launches():
@@ -86,7 +86,7 @@ def test_zero_copy_may_be_turned_off_for_one_size():
 
 
 def in_auto_mode():
-    double.install("gfx950", processors=20)
+    double.install("gfx950", num_sms=20)
     os.environ["MORI_EP_LAUNCH_CONFIG_MODE"] = "AUTO"
     with FusedMoeFactory(small_config(wire_format="mxfp4")) as factory:
         layer = Layer(factory)

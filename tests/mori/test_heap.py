@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.formats import Quantization
-from rtp_llm_mori.peers import PeerError
-from rtp_llm_mori.routers.mori import wrapper
+from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.routers.mori import heap
 from rtp_llm_mori.routers.mori.buffers import MIB
+from rtp_llm_mori.utils.errors import PeerError
 from tests.mori import double
 from tests.mori.double import native
 from tests.mori.layers import Layer, small_buffers, small_config
@@ -50,19 +50,19 @@ def test_a_users_heap_that_cannot_hold_32_ranks_is_refused_with_the_figure(monke
     buffers = small_buffers((8,) * 4, max_tokens_per_rank=16384, **DEEPSEEK)
     assert buffers.heap_bytes > 14 << 30
     with pytest.raises(ValueError, match=f"is 4G, which is too small.* at least {buffers.heap_bytes // MIB + 1}M"):
-        wrapper._heap_size(buffers)
+        heap._heap_size(buffers)
 
 
 @pytest.mark.parametrize(("text", "size"), [("6G", 6 << 30), ("512MB", 512 << 20), ("1gib", 1 << 30), ("9999999",) * 2])
 def test_heap_sizes_are_read_as_mori_reads_them(monkeypatch, text, size):
     monkeypatch.setenv("MORI_SHMEM_HEAP_SIZE", text)
-    assert wrapper._heap_size(small_buffers()) == int(size)
+    assert heap._heap_size(small_buffers()) == int(size)
 
 
 def test_a_size_that_mori_would_misread_is_refused(monkeypatch):
     monkeypatch.setenv("MORI_SHMEM_HEAP_SIZE", "1.5G")
     with pytest.raises(ValueError, match="whole number"):
-        wrapper._heap_size(small_buffers())
+        heap._heap_size(small_buffers())
 
 
 def factories_come_and_go():
@@ -197,7 +197,7 @@ def exit_with_a_kernel_spinning(log):
     with pytest.raises(KeyError), FusedMoeFactory(small_config()) as factory:
         Layer(factory)
         raise KeyError
-    torch.cpu.synchronize, wrapper._GRACE_S = lambda device: threading.Event().wait(), 0.1
+    torch.cpu.synchronize, heap._GRACE_S = lambda device: threading.Event().wait(), 0.1
     atexit._run_exitfuncs()
 
 

@@ -6,13 +6,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import FusedMoeFactory, quant, strategy
-from rtp_llm_mori.case import probe
+from rtp_llm_mori import FusedMoeFactory
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.faults import Fault, Faults
-from rtp_llm_mori.formats import Quantization
-from rtp_llm_mori.routers.mori import numbering
-from rtp_llm_mori.rows import Rows
+from rtp_llm_mori.formats import fp8, mxfp4
+from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.routers.mori import expert_ids
+from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
+from rtp_llm_mori.spec.layer_spec import probe
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.strategy import select
 from rtp_llm_mori.wire import Wire
 from tests.mori import double
 from tests.mori.layers import Layer, small_case, small_config
@@ -22,9 +24,9 @@ from tests.ranks import interpreting, own_gpu, run_ranks
 def interpreted():
     """Makes CPU tensors take the kernels that a GPU's do."""
     device = interpreting()
-    from rtp_llm_mori.kernels import codec
+    from rtp_llm_mori.kernels import wire
 
-    numbering._on_cpu, Wire._kernels = numbering._on_gpu, codec
+    expert_ids._on_cpu, Wire._kernels = expert_ids._on_gpu, wire
     return device
 
 
@@ -33,9 +35,9 @@ anywhere = pytest.mark.parametrize("start", [interpreted, pytest.param(own_gpu, 
 
 def renumbered(start):
     device = start()
-    case, faults = small_case((4,), device=device, expert_num=10), Faults(device, 10)
-    there, back = numbering.numbering(case, faults)
-    assert numbering.numbering(small_case((4,), device=device, expert_num=11), faults)[1] is None
+    case, error_flags = small_case((4,), device=device, expert_num=10), ErrorFlags(device, 10)
+    there, back = expert_ids.numbering(case, error_flags)
+    assert expert_ids.numbering(small_case((4,), device=device, expert_num=11), error_flags)[1] is None
     for id_dtype, weight_dtype in product((torch.int32, torch.int64), (torch.float32, torch.bfloat16)):
         # Off a 16-byte boundary, as a chunk of a batch may be, and longer than one program's share.
         ids = torch.tensor([0, -7, -1, 0, 5, 6, 7, 8, 9] * 75, dtype=id_dtype, device=device)[1:].view(-1, 2)
@@ -46,13 +48,13 @@ def renumbered(start):
         assert torch.equal(back(sent, sent_weights)[0], ids.clamp(min=-1))
     stale = torch.tensor([[8, 2**31 - 1]], dtype=torch.int32, device=device)
     assert back(stale, sent_weights)[0].tolist() == [[-1, -1]]
-    assert faults.take() is None
+    assert error_flags.take() is None
 
     wild = torch.tensor([[10, 3], [2**32 + 1, -(2**32) + 1]], device=device)
     sent, sent_weights = there(wild, torch.ones(2, 2, device=device))
     assert sent.tolist() == [[0, 3], [0, -1]]
     assert sent_weights.isnan().tolist() == [[True, False], [True, False]]
-    assert faults.flags.tolist() == [fault is Fault.BAD_ID for fault in Fault]
+    assert error_flags.flags.tolist() == [fault is ErrorFlag.BAD_ID for fault in ErrorFlag]
 
 
 @anywhere
@@ -79,11 +81,11 @@ def through_the_wire(start):
         sent = wire.encode(Rows(x.to(device), None, None))
         codes, scale = sent.x.cpu(), sent.scale.cpu()
         if quantization is Quantization.MXFP4:
-            twin_codes, twin_scale = quant.quantize_mxfp4(x, clip=False)
+            twin_codes, twin_scale = mxfp4.quantize_mxfp4(x, clip=False)
             assert torch.equal(codes[:4], twin_codes[:4]) and torch.equal(scale, twin_scale)
-            expected = quant.dequantize_mxfp4(codes, scale)
+            expected = mxfp4.dequantize_mxfp4(codes, scale)
         else:
-            expected = quant.dequantize_fp8(codes, scale)
+            expected = fp8.dequantize_fp8(codes, scale)
             assert ((expected - x).norm(dim=1) < 0.05 * x.float().norm(dim=1))[:4].all()
         for count in (None, torch.tensor([6], dtype=torch.int32, device=device)):
             arrived = wire.decode(sent._replace(count=count)).x.cpu()
@@ -100,7 +102,7 @@ def test_the_fused_wire_agrees_with_plain_torch(start):
 def an_id_past_the_last_expert():
     interpreted()
     double.install()
-    strategy.EXECUTORS = (TritonExperts,)
+    select.EXECUTORS = (TritonExperts,)
     with FusedMoeFactory(small_config(executor="triton", expert_num=4, max_tokens_per_rank=8)) as factory:
         layer = Layer(factory)
         layer.moe._inputs.refusal = lambda *_: None  # a GPU's ids are not read
@@ -130,14 +132,14 @@ def compiled_for(arch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rtp_llm_mori.kernels import codec, ids
+    from rtp_llm_mori.kernels import remap_ids, wire
 
-    fp8, tile = "*fp8e4b8" if arch == "gfx942" else "*fp8e4nv", {"TILE": codec.TILE}
+    fp8, tile = "*fp8e4b8" if arch == "gfx942" else "*fp8e4nv", {"TILE": wire.TILE}
     for kernel, types, constants in (
-        (ids.remap_ids, "*i64 *bf16 *i32 *i32 *i32 *fp32 i32 i32", {"BLOCK": ids.BLOCK}),
-        (codec.pack_blocks, "*bf16 *u8 *u8 i32", tile),
-        (codec.expand_rows, "*u8 *u8 *i32 *bf16", {"WIDTH": 2880, "BLOCK": 32, **tile}),
-        (codec.expand_rows, f"{fp8} *fp32 *i32 *bf16", {"WIDTH": 7168, "BLOCK": 128, **tile}),
+        (remap_ids.remap_ids, "*i64 *bf16 *i32 *i32 *i32 *fp32 i32 i32", {"BLOCK": remap_ids.BLOCK}),
+        (wire.pack_blocks, "*bf16 *u8 *u8 i32", tile),
+        (wire.expand_rows, "*u8 *u8 *i32 *bf16", {"WIDTH": 2880, "BLOCK": 32, **tile}),
+        (wire.expand_rows, f"{fp8} *fp32 *i32 *bf16", {"WIDTH": 7168, "BLOCK": 128, **tile}),
     ):
         signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
         source = triton.compiler.ASTSource(kernel, signature, constants)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.peers import PeerError
+from rtp_llm_mori.utils.errors import PeerError
 from tests.mori import double
 from tests.mori.layers import Layer, small_config
 from tests.ranks import run_ranks

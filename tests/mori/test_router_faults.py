@@ -11,9 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import FusedMoeFactory, strategy
+from rtp_llm_mori import FusedMoeFactory
 from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter
 from rtp_llm_mori.routers.mori.buffers import Buffers
+from rtp_llm_mori.strategy import select
 from tests.mori import double
 from tests.mori.layers import Layer, hurry_the_watchdog, small_config
 from tests.ranks import try_ranks
@@ -40,7 +41,7 @@ def watched(call):
 def trial(router, counts, machine):
     """Each rank's first expert overflows, and no token asks for it."""
     double.install(**machine)
-    strategy.ROUTERS = (router,)
+    select.ROUTERS = (router,)
     config = small_config()
     weights = random_weights(config)
     weights.down[::4] = torch.inf

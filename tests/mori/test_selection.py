@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, router, why_unusable, wrapper
-from rtp_llm_mori.strategy import choose
+from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, heap, router, why_unusable
+from rtp_llm_mori.strategy.select import choose
 from tests.mori import double
 from tests.mori.layers import Layer, small_case, small_config
 from tests.ranks import run_ranks
@@ -74,7 +74,7 @@ def other_versions():
     with mock.patch.dict(os.environ, MORI_EP_COMM="cco"):
         assert "MORI_EP_COMM is cco" in why_unusable()
     mori.__version__ = "1.10.0.dev3"
-    with mock.patch.object(wrapper._log, "warning") as warning, FusedMoeFactory(small_config()) as factory:
+    with mock.patch.object(heap._log, "warning") as warning, FusedMoeFactory(small_config()) as factory:
         assert Layer(factory).works() and Layer(factory, "fp16").works()
     warning.assert_called_once()
     assert "MoRI 1.10.0.dev3 is untested" in warning.call_args.args[0]

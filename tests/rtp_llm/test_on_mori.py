@@ -72,7 +72,8 @@ def _capture():
     with (
         mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True),
         mock.patch(
-            "rtp_llm_mori.link._bytes", side_effect=AssertionError("only the host's collectives can be captured")
+            "rtp_llm_mori.comm.communicator._bytes",
+            side_effect=AssertionError("only the host's collectives can be captured"),
         ),
         mock.patch.object(watchdog, "end_step", side_effect=AssertionError("a replay would report a stale step")),
     ):

@@ -19,7 +19,7 @@ def serving(**fields):
 
 def _refusal(scenario, host_flags=(), on_rocm=True):
     manager = unstarted(scenario, host_flags)
-    sys.modules["rtp_llm_mori.hosts.rtp_llm.refusals"].is_hip = lambda: on_rocm
+    sys.modules["rtp_llm_mori.hosts.rtp_llm.validate"].is_hip = lambda: on_rocm
     with pytest.raises(ValueError) as refusal:
         manager.start()
     return str(refusal.value), manager.models[0].weight is not None

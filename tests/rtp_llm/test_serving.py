@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import FakeBalanceExpert, FusedMoeFactory, PeerError
-from rtp_llm_mori.link import Link
+from rtp_llm_mori.comm.communicator import Communicator
 from tests.ranks import run_ranks
 from tests.reference import tolerance
 from tests.rtp_llm.scenario import Checkpoint, Scenario
@@ -68,9 +68,9 @@ def test_the_host_keeps_no_copy_of_the_experts():
 def _passes(scenario, batches):
     manager = started(scenario, max_tokens_per_rank=4)
     group = dist.get_rank() // scenario.attention_tp_size
-    with counted(Link, "all_gather") as gathers:
+    with counted(Communicator, "all_gather") as gathers:
         errors = [manager.run(batch[group]) for batch in batches]
-    control = manager.layers()[0]._steps.peers._control if scenario.world_size > 1 else None
+    control = manager.layers()[0]._steps.coordinator._control if scenario.world_size > 1 else None
     exchanges = sum(call.args[0] is control for call in gathers.call_args_list)
     manager.stop()
     return errors, exchanges

@@ -7,9 +7,9 @@ import torch
 
 from rtp_llm_mori import from_pretrained
 from rtp_llm_mori.serve.batcher import Batcher, Capacity
-from rtp_llm_mori.serve.desk import Desk
 from rtp_llm_mori.serve.engine import run_engine
 from rtp_llm_mori.serve.messages import Order
+from rtp_llm_mori.serve.request_table import Desk
 from rtp_llm_mori.serve.sampling import choose_tokens
 from tests.transformers_host.checkpoints import EOS
 
@@ -49,7 +49,11 @@ def load(folder, device="cpu", **limits):
 def serve_orders(batcher, orders):
     """On rank 0, each order's tokens and the desk. Each token lets one more order in, so that they are staggered."""
     factory, terminated = batcher.factory, threading.Event()
-    desk = Desk(factory.peers.size, factory.config.expert_num, len(orders)) if factory.peers.rank == 0 else None
+    desk = (
+        Desk(factory.coordinator.size, factory.config.expert_num, len(orders))
+        if factory.coordinator.rank == 0
+        else None
+    )
     waiting, events = list(orders), {order.id: [] for order in orders}
 
     def admit():

@@ -6,7 +6,7 @@ import tempfile
 import torch
 
 from rtp_llm_mori import from_pretrained
-from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 from tests.serve.engines import alone, load, mixed_orders, serve_orders
 from tests.transformers_host import sweep as loading
 

@@ -9,12 +9,12 @@ pytest.importorskip("fastapi")
 from transformers import GenerationConfig
 
 from rtp_llm_mori.serve.app import make_app
-from rtp_llm_mori.serve.desk import Desk
 from rtp_llm_mori.serve.engine import run_engine
-from rtp_llm_mori.serve.listener import bind, serving
 from rtp_llm_mori.serve.messages import Order
-from rtp_llm_mori.serve.prompts import ServedModel
-from rtp_llm_mori.serve.schema import ChatBody, CompletionBody, Refusal
+from rtp_llm_mori.serve.preprocess import ServedModel
+from rtp_llm_mori.serve.protocol import ChatBody, CompletionBody, Refusal
+from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.serve.server import bind, serving
 from tests.serve.clients import KEY, Client, openai, wait_until
 from tests.serve.engines import alone, load
 from tests.transformers_host.checkpoints import VOCABULARY, byte_tokenizer, stock_model

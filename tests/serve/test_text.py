@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rtp_llm_mori.serve.text import Detokenizer, StopStrings
+from rtp_llm_mori.serve.detokenizer import Detokenizer, StopStrings
 from tests.transformers_host.checkpoints import PAD, byte_tokenizer
 
 BYTES = byte_tokenizer()

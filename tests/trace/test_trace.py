@@ -12,7 +12,7 @@ import pytest
 
 import rtp_llm_mori
 from rtp_llm_mori.cli import trace
-from rtp_llm_mori.trace.names import EXPERTS, REST, ROUTING, part_of
+from rtp_llm_mori.tools.trace.classify import EXPERTS, REST, ROUTING, part_of
 from tests.mori.double import WHEEL, needs_wheel
 
 GATHER = "ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)"

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rtp_llm_mori.hosts.transformers.survey import experts_modules
-from rtp_llm_mori.quant import dequantize_mxfp4, quantize_mxfp4
+from rtp_llm_mori.formats.mxfp4 import dequantize_mxfp4, quantize_mxfp4
+from rtp_llm_mori.hosts.transformers.model_config import experts_modules
 
 VOCABULARY = 258  # the bytes, then the end of text and padding
 EOS, PAD = 256, 257

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from rtp_llm_mori import from_pretrained
-from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 from tests.ranks import run_ranks
 from tests.transformers_host.checkpoints import stock_model
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from rtp_llm_mori import from_pretrained
-from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 from tests.ranks import run_ranks
 from tests.transformers_host.checkpoints import small_checkpoint
 from tests.transformers_host.granite import GRANITE

@@ -14,8 +14,8 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImage
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from rtp_llm_mori import from_pretrained
-from rtp_llm_mori.hosts.transformers.survey import experts_modules
-from rtp_llm_mori.hosts.transformers.text import quiet_libraries
+from rtp_llm_mori.hosts.transformers.model_config import experts_modules
+from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 from tests.transformers_host.checkpoints import random_tokens, randomize
 
 SMALL = {

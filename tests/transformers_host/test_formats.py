@@ -5,8 +5,8 @@ import torch
 from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from rtp_llm_mori import from_pretrained
-from rtp_llm_mori.formats import Format
-from rtp_llm_mori.hosts.transformers.scheme import Scheme
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.hosts.transformers.quant_config import Scheme
 from tests.transformers_host.checkpoints import (
     assert_same_logits,
     edit_config,

@@ -11,7 +11,7 @@ from transformers.distributed import DistributedConfig
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from rtp_llm_mori.hosts.transformers import EXPERTS_IMPLEMENTATION
-from rtp_llm_mori.hosts.transformers.survey import experts_modules
+from rtp_llm_mori.hosts.transformers.model_config import experts_modules
 from tests.ranks import run_ranks
 from tests.transformers_host.checkpoints import (
     FAMILIES,

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import PeerError, from_pretrained
-from rtp_llm_mori.hosts.transformers.source import Source
+from rtp_llm_mori.hosts.transformers.hub import Source
 from tests.mori import double
 from tests.ranks import run_ranks, try_ranks
 from tests.transformers_host.checkpoints import (

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
-from rtp_llm_mori.measure import idle
-from rtp_llm_mori.reference import RandomLayer, row_errors
-from rtp_llm_mori.routers.mori import geometry
-from rtp_llm_mori.tuning_file import TUNING_FILE
+from rtp_llm_mori.measure import gpu_busy
+from rtp_llm_mori.measure.reference import RandomLayer, row_errors
+from rtp_llm_mori.routers.mori import launch_config
+from rtp_llm_mori.strategy.tuning_file import TUNING_FILE
 from tests.commands import all_end
 from tests.mori import double
 from tests.ranks import run_ranks
@@ -35,7 +35,7 @@ def serve(prepare, options, tokens):
     prepare()
     layer = RandomLayer(small_config(**options))
     with FusedMoeFactory(layer.config) as factory:
-        moe, batch = factory.create(layer.weights(factory.local_experts)), layer.batch(tokens, factory.peers.rank)
+        moe, batch = factory.create(layer.weights(factory.local_experts)), layer.batch(tokens, factory.coordinator.rank)
         factory.warmup()
         assert row_errors(moe(*batch), layer.output(*batch)).max() < 0.03
         settings = {**moe.router.settings(tokens), **moe.executor.settings(tokens * layer.config.moe_k)}
@@ -152,7 +152,7 @@ def on_a_double_where_copying_is_faster():
         return real(self, tokens, size, out)
 
     MoriRouter.dispatch = dispatch
-    geometry.candidates = lambda *_: [geometry.Geometry(32, 4), geometry.Geometry(9999, 4)]
+    launch_config.candidates = lambda *_: [launch_config.Geometry(32, 4), launch_config.Geometry(9999, 4)]
 
 
 @double.needs_wheel
@@ -190,12 +190,12 @@ def test_a_gpu_that_another_job_uses_is_refused(monkeypatch, taken_gib, percents
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((80 - taken_gib) * 2**30, 80 * 2**30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "utilization", lambda _: percents.pop(0))
-    monkeypatch.setattr(idle, "_PAUSE_S", 0)
+    monkeypatch.setattr(gpu_busy, "_PAUSE_S", 0)
     if message:
         with pytest.raises(ValueError, match=f"{message}.*--allow_busy"):
-            idle.require_idle(torch.device("cuda", 0))
+            gpu_busy.require_idle(torch.device("cuda", 0))
     else:
-        idle.require_idle(torch.device("cuda", 0))
+        gpu_busy.require_idle(torch.device("cuda", 0))
         assert not percents
 
 

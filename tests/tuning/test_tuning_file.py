@@ -10,10 +10,10 @@ import pytest
 import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.reference import RandomLayer
-from rtp_llm_mori.tuned import fastest
-from rtp_llm_mori.tuning_file import TUNING_FILE, read_entries
-from rtp_llm_mori.versions import kernel_libraries
+from rtp_llm_mori.measure.reference import RandomLayer
+from rtp_llm_mori.strategy.tuned import fastest
+from rtp_llm_mori.strategy.tuning_file import TUNING_FILE, read_entries
+from rtp_llm_mori.utils.versions import kernel_libraries
 from tests.ranks import run_ranks, try_ranks
 from tests.tuning.commands import small_config, with_plugin
 

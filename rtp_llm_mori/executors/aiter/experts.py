@@ -8,14 +8,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
+from rtp_llm_mori.executors.aiter.kernel_table import KernelTable
 from rtp_llm_mori.executors.aiter.layout import repack
-from rtp_llm_mori.executors.aiter.library import load, problem
-from rtp_llm_mori.executors.aiter.tuned import Tuned
+from rtp_llm_mori.executors.aiter.library import load, why_unusable
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import MX_BLOCK, Format, Quantization
-from rtp_llm_mori.rows import ID_DTYPES, Rows
+from rtp_llm_mori.formats.base import MX_BLOCK, Format, Quantization
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import ID_DTYPES, Rows
 from rtp_llm_mori.weights import ExpertWeights
 from rtp_llm_mori.wire import Wire
 
@@ -32,10 +32,10 @@ class RocmExperts(Executor):
     quant_type: ClassVar[str]  # a member of `aiter.QuantType`
     inner_multiple: ClassVar[int]  # what the second GEMM's deepest tile needs
 
-    def __init__(self, case: Case, weights: ExpertWeights, faults: Faults) -> None:
+    def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
         from rtp_llm_mori.kernels.aiter_glue import Glue
 
-        super().__init__(case, weights, faults)
+        super().__init__(case, weights, error_flags)
         if not (experts := len(case.placement.local)):
             return
         aiter, inner = load(), self._inner(case)
@@ -48,23 +48,23 @@ class RocmExperts(Executor):
         self._fused_moe, self._matrices = aiter.fused_moe, (w1, w2)
         quant_type = getattr(aiter.quant_types, self.quant_type)
         self._options = parts | {"activation": aiter.silu, "quant_type": quant_type, "dtype": case.dtype}
-        self._glue = Glue(case.placement, case.config.moe_k, case.config.hidden_size, faults.flags)
+        self._glue = Glue(case.placement, case.config.moe_k, case.config.hidden_size, error_flags.flags)
         self._span = self._rows_per_call(case)
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         if case.hardware.arch not in cls.architectures:
             return f"It needs {' or '.join(cls.architectures)}, not {case.hardware.arch}."
-        if reason := cls._unsupported(case) or problem():
+        if reason := cls._unsupported(case) or why_unusable():
             return reason
-        if cls._tuned(case).ignores_the_mask:
+        if cls._kernel_table(case).ignores_the_mask:
             return "AITER's tuned table gives this shape kernels that cannot skip an empty or foreign slot."
         if (reason := cls._changes_precision(case)) and case.config.executor.lower() != cls.name:
             return f"{reason}; set executor to {cls.name} to accept that."
         return None
 
     @classmethod
-    def scratch_bytes(cls, case: Case) -> int:
+    def scratch_bytes(cls, case: LayerSpec) -> int:
         """An upper bound. Which kernels AITER picks is not known here, so it counts the hungriest."""
         config, inner, rows = case.config, cls._inner(case), cls._rows_per_call(case)
         pairs = rows * (config.moe_k + 1)
@@ -111,7 +111,7 @@ class RocmExperts(Executor):
             self.run(wire.decode(wire.encode(rows)) if wire else rows, torch.empty_like(x), size)
 
     @classmethod
-    def _unsupported(cls, case: Case) -> str | None:
+    def _unsupported(cls, case: LayerSpec) -> str | None:
         config, activation = case.config, case.activation
         if case.dtype != torch.bfloat16:
             return f"Its activations are bfloat16, not {case.dtype}."
@@ -129,21 +129,21 @@ class RocmExperts(Executor):
         return None
 
     @classmethod
-    def _changes_precision(cls, case: Case) -> str | None:
+    def _changes_precision(cls, case: LayerSpec) -> str | None:
         """How activations would be treated otherwise than the checkpoint expects."""
         return None
 
     @classmethod
-    def _tuned(cls, case: Case) -> Tuned:
+    def _kernel_table(cls, case: LayerSpec) -> KernelTable:
         dtypes = {Format.BF16: torch.bfloat16, Format.MXFP4: torch.float4_e2m1fn_x2}
-        return Tuned.of(case, cls._inner(case), cls.quant_type, dtypes.get(case.format, case.fp8_dtype))
+        return KernelTable.of(case, cls._inner(case), cls.quant_type, dtypes.get(case.format, case.fp8_dtype))
 
     @classmethod
-    def _inner(cls, case: Case) -> int:
+    def _inner(cls, case: LayerSpec) -> int:
         return math.ceil(case.config.intermediate_size / cls.inner_multiple) * cls.inner_multiple
 
     @classmethod
-    def _rows_per_call(cls, case: Case) -> int:
+    def _rows_per_call(cls, case: LayerSpec) -> int:
         """So many that a 16-bit buffer with a row for each slot can be addressed."""
         row_bytes = 2 * (case.config.moe_k + 1) * max(case.config.hidden_size, 2 * cls._inner(case))
         return min(case.max_rows, 1 << ((ADDRESSABLE - 1) // row_bytes).bit_length() - 1)
@@ -161,8 +161,8 @@ class RocmExpertsFp8PerChannel(RocmExperts):
     inner_multiple = 256
 
     @classmethod
-    def input_quantization(cls, case: Case) -> Quantization | None:
-        return None if cls._tuned(case).quantizes_in_kernel else Quantization.FP8_TOKEN
+    def input_quantization(cls, case: LayerSpec) -> Quantization | None:
+        return None if cls._kernel_table(case).quantizes_in_kernel else Quantization.FP8_TOKEN
 
 
 class RocmExpertsFp8PerBlock(RocmExperts):
@@ -171,9 +171,9 @@ class RocmExpertsFp8PerBlock(RocmExperts):
     inner_multiple = 128
 
     @classmethod
-    def input_quantization(cls, case: Case) -> Quantization | None:
+    def input_quantization(cls, case: LayerSpec) -> Quantization | None:
         """The assembly first stage reads its scales transposed, which AITER arranges only for its own."""
-        tuned, in_kernel = cls._tuned(case), os.environ.get("AITER_XBFLOAT16", "0") != "0"
+        tuned, in_kernel = cls._kernel_table(case), os.environ.get("AITER_XBFLOAT16", "0") != "0"
         refuses = in_kernel or tuned.quantizes_in_kernel or tuned.has_assembly_first_stage
         return None if refuses else Quantization.FP8_BLOCK
 
@@ -187,11 +187,11 @@ class RocmExpertsFp4PerGroup(RocmExperts):
     inner_multiple = 256
 
     @classmethod
-    def input_quantization(cls, case: Case) -> Quantization | None:
-        return None if cls._may_split_k(case) or cls._tuned(case).quantizes_in_kernel else Quantization.MXFP4
+    def input_quantization(cls, case: LayerSpec) -> Quantization | None:
+        return None if cls._may_split_k(case) or cls._kernel_table(case).quantizes_in_kernel else Quantization.MXFP4
 
     @classmethod
-    def _changes_precision(cls, case: Case) -> str | None:
+    def _changes_precision(cls, case: LayerSpec) -> str | None:
         if not case.config.fp4_activations:
             return "AITER would round activations to FP4, which this checkpoint was not made for"
         if cls._may_split_k(case):
@@ -199,7 +199,7 @@ class RocmExpertsFp4PerGroup(RocmExperts):
         return None
 
     @classmethod
-    def _may_split_k(cls, case: Case) -> bool:
+    def _may_split_k(cls, case: LayerSpec) -> bool:
         """Such kernels take bfloat16 rows, and would drop the scales of quantised ones."""
         uses_flydsl = load().has_flydsl and os.environ.get("AITER_FLYDSL_FORCE", "1") == "1"
-        return not uses_flydsl or cls._tuned(case).splits_k
+        return not uses_flydsl or cls._kernel_table(case).splits_k

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
 from rtp_llm_mori.executors.aiter.library import load
-from rtp_llm_mori.formats import FP8_DTYPES, Format
-from rtp_llm_mori.quant import to_encoding
+from rtp_llm_mori.formats.base import FP8_DTYPES, Format
+from rtp_llm_mori.formats.fp8 import to_encoding
+from rtp_llm_mori.spec.layer_spec import LayerSpec
 
 _E8M0_ONE = 127
 
 
-def repack(case: Case, values: Tensor, scale: Tensor | None, inner: int, gated: bool) -> tuple[Tensor, Tensor | None]:
+def repack(
+    case: LayerSpec, values: Tensor, scale: Tensor | None, inner: int, gated: bool
+) -> tuple[Tensor, Tensor | None]:
     """One matrix of each expert, with the intermediate size padded to `inner`, shuffled. Shares no memory."""
     aiter, size = load(), case.config.intermediate_size
     if scale is not None and values.dtype in FP8_DTYPES:

@@ -39,7 +39,7 @@ class Aiter:
 
 
 @cache
-def problem() -> str | None:
+def why_unusable() -> str | None:
     """Why AITER cannot be used. Ask only about an AMD card: importing it compiles a module."""
     try:
         moe = import_module("aiter.fused_moe")

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.hosts.rtp_llm.options import inherited_options
-from rtp_llm_mori.hosts.rtp_llm.passes import Model, Passes
-from rtp_llm_mori.hosts.rtp_llm.refusals import check_settings
+from rtp_llm_mori.hosts.rtp_llm.stepping import Model, Passes
+from rtp_llm_mori.hosts.rtp_llm.validate import check_settings
 from rtp_llm_mori.hosts.rtp_llm.weights import QUARK_MXFP4, quantization_of, take_weights
-from rtp_llm_mori.layer import FusedMoe
+from rtp_llm_mori.layer.module import FusedMoe
 
 Method = Callable[..., Any]
 

@@ -10,7 +10,8 @@ import torch
 from rtp_llm.utils.model_weight import W
 from torch import Tensor
 
-from rtp_llm_mori.formats import FP8_BLOCK, MX_BLOCK, Format
+from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Format
+from rtp_llm_mori.utils.intmath import cdiv
 from rtp_llm_mori.weights import ExpertWeights
 
 QUARK_MXFP4 = "QuarkMXFP4"
@@ -56,6 +57,6 @@ def _unshuffled(values: Tensor) -> Tensor:
 
 def _unshuffled_scale(scale: Tensor, rows: int, columns: int) -> Tensor:
     """Undo `e8m0_shuffle`, which pads and then permutes within tiles of 32 rows by 8 columns."""
-    tiles_across = -(-columns // 8)
+    tiles_across = cdiv(columns, 8)
     tiles = scale.reshape(-1, tiles_across, 4, 16, 2, 2)
     return tiles.permute(0, 5, 3, 1, 4, 2).reshape(-1, 8 * tiles_across)[:rows, :columns]

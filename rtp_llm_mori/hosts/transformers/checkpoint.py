@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rtp_llm_mori.formats import FP8_BLOCK, FP8_DTYPES, MX_BLOCK
+from rtp_llm_mori.formats.base import FP8_BLOCK, FP8_DTYPES, MX_BLOCK
 
 # Calibrated scales of activations and of the KV cache. The former are computed for each token here,
 # and the latter stays unquantised, so both are at least as precise as the checkpoint expects.

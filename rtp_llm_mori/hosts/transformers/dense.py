@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
-from rtp_llm_mori.formats import FP8_BLOCK
+from rtp_llm_mori.formats.base import FP8_BLOCK
+from rtp_llm_mori.formats.fp8 import dequantize_fp8
+from rtp_llm_mori.formats.mxfp4 import dequantize_mxfp4
 from rtp_llm_mori.hosts.transformers.checkpoint import Stored, some
-from rtp_llm_mori.quant import dequantize_fp8, dequantize_mxfp4
 
 
 @dataclass

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from rtp_llm_mori.formats import FP8_BLOCK, FP8_DTYPES
+from rtp_llm_mori.formats.base import FP8_BLOCK, FP8_DTYPES
+from rtp_llm_mori.formats.mxfp4 import quantize_mxfp4
 from rtp_llm_mori.hosts.transformers.checkpoint import Matrix, Stored, some
-from rtp_llm_mori.quant import quantize_mxfp4
 from rtp_llm_mori.weights import ExpertWeights
 
 _PARTS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "gate_up_proj": "gate_up"}

@@ -17,7 +17,7 @@ from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.hosts.transformers.checkpoint import Stored
 from rtp_llm_mori.hosts.transformers.experts import StoredExperts
-from rtp_llm_mori.hosts.transformers.survey import model_fields
+from rtp_llm_mori.hosts.transformers.model_config import model_fields
 
 EXPERTS_IMPLEMENTATION = "rtp_llm_mori"
 

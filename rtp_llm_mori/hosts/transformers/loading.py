@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.utils import logging
 
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.comm.heartbeat import with_heartbeat
 from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.hosts.transformers.checkpoint import check_scaled, list_tensors
 from rtp_llm_mori.hosts.transformers.dense import load_dense
 from rtp_llm_mori.hosts.transformers.experts import claim_experts
-from rtp_llm_mori.hosts.transformers.patience import patiently
-from rtp_llm_mori.hosts.transformers.scheme import Scheme
-from rtp_llm_mori.hosts.transformers.skeleton import build_skeleton
-from rtp_llm_mori.hosts.transformers.source import Source
+from rtp_llm_mori.hosts.transformers.hub import Source
+from rtp_llm_mori.hosts.transformers.meta_model import build_skeleton
+from rtp_llm_mori.hosts.transformers.model_config import experts_modules, model_fields
+from rtp_llm_mori.hosts.transformers.quant_config import Scheme
 from rtp_llm_mori.hosts.transformers.stepping import drain_after_generate, step_each_forward
-from rtp_llm_mori.hosts.transformers.survey import experts_modules, model_fields
-from rtp_llm_mori.layer import FusedMoe
-from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.layer.module import FusedMoe
 
 
 class ShardedExperts(nn.Module):
@@ -81,12 +81,12 @@ def _preparing_together(group: dist.ProcessGroup | None, fields: dict[str, Any])
     timeout_s = MoeConfig().timeout_s
     with suppress(TypeError, ValueError):  # the block raises it again, for all to hear
         timeout_s = MoeConfig.from_env(**fields).timeout_s
-    peers = Peers(group, timeout_s)
+    coordinator = Coordinator(group, timeout_s)
     try:
-        with patiently(peers, "reading the model's config"):
+        with with_heartbeat(coordinator, "reading the model's config"):
             yield
     finally:
-        peers.leave("it has read the model's config")
+        coordinator.leave("it has read the model's config")
 
 
 def _device(asked: torch.device | str | int | None) -> torch.device:
@@ -134,15 +134,15 @@ def _load_weights(
     device: torch.device,
     to_mxfp4: bool,
 ) -> None:
-    peers = factory.peers
-    with patiently(peers, "loading the dense layers"):
+    coordinator = factory.coordinator
+    with with_heartbeat(coordinator, "loading the dense layers"):
         tensors = list_tensors(source.weight_files(), quantized=scheme != Scheme())
         check_scaled(tensors.values())
         layers = claim_experts(model, modules, tensors)
         load_dense(model, modules.values(), tensors, device)
-    quiet = peers.rank > 0 or not logging.is_progress_bar_enabled()
+    quiet = coordinator.rank > 0 or not logging.is_progress_bar_enabled()
     for layer in (bar := tqdm(layers, "Loading experts", unit="layer", disable=quiet)):
-        with patiently(peers, f"reading {layer.path}"):
+        with with_heartbeat(coordinator, f"reading {layer.path}"):
             weights = layer.read(factory.local_experts, model.config.dtype, device, to_mxfp4)
         if not factory.layers:
             bar.clear()  # the factory is about to log its strategy

@@ -48,11 +48,11 @@ def drain_after_generate(model: Any, factory: FusedMoeFactory) -> None:
         return result
 
     def drain() -> None:
-        if factory.peers.size > 1 and not factory.peers.ended and not factory.in_step:
+        if factory.coordinator.size > 1 and not factory.coordinator.ended and not factory.in_step:
             factory.drain()
 
     model.generate = generate_then_drain
-    if factory.peers.size > 1:
+    if factory.coordinator.size > 1:
         # The host would compile for a static cache by itself, and replay graphs under other ranks' plans.
         model.generation_config.disable_compile = True
 

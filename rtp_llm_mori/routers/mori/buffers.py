@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.formats import FP8_BLOCK, MX_BLOCK, Quantization
+from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Quantization
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.utils.intmath import cdiv, round_up
 
 MIB = 1 << 20
 WAVE = 64  # threads in a warp
@@ -23,7 +24,7 @@ class Kernel(Enum):
 
 @dataclass(frozen=True)
 class Buffers:
-    case: Case
+    case: LayerSpec
     kernel: Kernel
     wire: Quantization | None
 
@@ -35,7 +36,7 @@ class Buffers:
     def capacity(self) -> int:
         """InterNodeV1 hands out slots a warp at a time, and would overrun a partial last one."""
         tokens = self.case.config.max_tokens_per_rank
-        return -(-tokens // WAVE) * WAVE if self.nodes > 1 else tokens
+        return round_up(tokens, WAVE) if self.nodes > 1 else tokens
 
     @property
     def dispatch_dtype(self) -> torch.dtype:
@@ -61,7 +62,7 @@ class Buffers:
         return {
             None: (0, 0),
             Quantization.FP8_TOKEN: (1, 4),
-            Quantization.FP8_BLOCK: (-(-hidden // FP8_BLOCK), 4),
+            Quantization.FP8_BLOCK: (cdiv(hidden, FP8_BLOCK), 4),
             Quantization.MXFP4: (hidden // MX_BLOCK, 1),
         }[self.wire]
 
@@ -75,7 +76,7 @@ class Buffers:
         each_row = packet + token + 20 * config.moe_k + 2 * scale + 4 * placement.most_per_rank + 8
         staging = (3 * self.nodes + 1) * tokens * packet if self.nodes > 1 else 0
         # The extra MiB covers signal buffers and alignment.
-        return (-(-(rows * each_row + tokens * token + staging) // MIB) + 1) * MIB
+        return (cdiv(rows * each_row + tokens * token + staging, MIB) + 1) * MIB
 
     @property
     def private_bytes(self) -> int:

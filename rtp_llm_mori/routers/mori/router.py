@@ -6,20 +6,20 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.case import Case
-from rtp_llm_mori.faults import Faults
-from rtp_llm_mori.formats import Quantization
-from rtp_llm_mori.peers import Peers
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.formats.base import Quantization
 from rtp_llm_mori.routers.base import Handle, Router
-from rtp_llm_mori.routers.mori import geometry
+from rtp_llm_mori.routers.mori import launch_config
 from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers, Kernel
-from rtp_llm_mori.routers.mori.geometry import Geometry, MoriTables
+from rtp_llm_mori.routers.mori.expert_ids import numbering
+from rtp_llm_mori.routers.mori.heap import HEAP
+from rtp_llm_mori.routers.mori.launch_config import Geometry, MoriTables
 from rtp_llm_mori.routers.mori.library import why_unusable
-from rtp_llm_mori.routers.mori.numbering import numbering
-from rtp_llm_mori.routers.mori.waits import in_time, synchronize
-from rtp_llm_mori.routers.mori.wrapper import HEAP
-from rtp_llm_mori.rows import Rows
-from rtp_llm_mori.tunable import Knobs
+from rtp_llm_mori.routers.mori.timeouts import in_time, synchronize
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.spec.tunable import Knobs
 
 _ARCHS = ("gfx942", "gfx950")
 _MOST_PER_NODE = 8
@@ -32,7 +32,7 @@ class _Round(NamedTuple):
     combine: dict[str, int]
     rows: Rows
     results: Tensor
-    summands: Tensor  # the results as combine takes them: the same memory, unless they must be widened
+    combine_input: Tensor  # the results as combine takes them: the same memory, unless they must be widened
     marks: Tensor  # for every row of MoRI's buffer: 0, or NaN where the executor does not see it
 
 
@@ -49,48 +49,50 @@ class MoriRouter(Router):
     is_mori = True
     can_stall = True
 
-    def __init__(self, case: Case, peers: Peers, faults: Faults, wire: Quantization | None) -> None:
-        super().__init__(case, peers, faults, wire)
+    def __init__(
+        self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags, wire: Quantization | None
+    ) -> None:
+        super().__init__(case, coordinator, error_flags, wire)
         self.buffers = buffers = Buffers(case, self.kernel, wire)
-        self._carrier, self._widens = buffers.dispatch_dtype, buffers.combine_dtype != case.dtype
+        self._dispatch_dtype, self._widens = buffers.dispatch_dtype, buffers.combine_dtype != case.dtype
         self._rounds: dict[int, _Round] = {}
         self._private: dict[torch.dtype, Tensor] = {}
-        with peers.together("preparing a MoRI router"):
+        with coordinator.all_or_none("preparing a MoRI router"):
             self._tables = MoriTables(buffers) if MoriTables.asked_for() else None
-            self._to_mori, self._from_mori = numbering(case, faults)
-        self._op = HEAP.open(buffers, peers)
-        in_time("MoRI's first round", self._first_round, case.hardware.device, peers)
+            self._to_mori, self._from_mori = numbering(case, error_flags)
+        self._op = HEAP.open(buffers, coordinator)
+        in_time("MoRI's first round", self._first_round, case.hardware.device, coordinator)
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         if reason := why_unusable():
             return reason
         if case.hardware.arch not in _ARCHS:
             return f"It needs an AMD GPU ({' or '.join(_ARCHS)}), and the experts are on {case.hardware.arch}."
         if case.config.moe_k >= WAVE:
             return f"MoRI takes a moe_k below {WAVE}, not {case.config.moe_k}."
-        if geometry.most_warps(case) < geometry.FEWEST_WARPS:
+        if launch_config.most_warps(case) < launch_config.FEWEST_WARPS:
             return f"MoRI's dispatch has no room for {case.placement.most_per_rank} experts a rank; use more ranks."
         if (most := max(case.ranks_per_node)) > _MOST_PER_NODE:
             return f"MoRI serves at most {_MOST_PER_NODE} ranks on a node, not {most}."
         return None
 
     @classmethod
-    def buffer_bytes(cls, case: Case) -> int:
+    def buffer_bytes(cls, case: LayerSpec) -> int:
         buffers = Buffers(case, cls.kernel, None)
         return buffers.heap_bytes + buffers.private_bytes
 
     def default_settings(self, load: int) -> dict[str, Any]:
         return {
-            phase: (self._tables and self._tables.find(phase, load)) or geometry.default(phase, load, self.buffers)
-            for phase in geometry.PHASES
+            phase: (self._tables and self._tables.find(phase, load)) or launch_config.default(phase, load, self.buffers)
+            for phase in launch_config.PHASES
         }
 
     def candidate_settings(self, knob: str, load: int) -> list[Geometry]:
-        return geometry.candidates(knob, load, self.buffers)
+        return launch_config.candidates(knob, load, self.buffers)
 
     def check_setting(self, knob: str, setting: Geometry) -> None:
-        geometry.check(knob, setting, self.buffers)
+        launch_config.check(knob, setting, self.buffers)
 
     def pin(self, load: int, knobs: Knobs) -> None:
         super().pin(load, knobs)
@@ -100,7 +102,7 @@ class MoriRouter(Router):
     def dispatch(self, tokens: Rows, size: int, out: Tensor) -> MoriHandle:
         planned = self._rounds.get(size) or self._plan_round(size)
         ids, weights = self._to_mori(tokens.ids, tokens.weights)
-        x = tokens.x if tokens.x.dtype == self._carrier else tokens.x.view(self._carrier)
+        x = tokens.x if tokens.x.dtype == self._dispatch_dtype else tokens.x.view(self._dispatch_dtype)
         self._op.dispatch(x, weights, tokens.scale, ids, **planned.dispatch)
         rows = planned.rows
         if self._from_mori:
@@ -108,11 +110,11 @@ class MoriRouter(Router):
         return MoriHandle(rows, planned.results, out, ids, planned)
 
     def combine(self, handle: MoriHandle) -> None:  # type: ignore[override]
-        summands = handle.round.summands
+        combine_input = handle.round.combine_input
         if self._widens:
-            summands.copy_(handle.results)
+            combine_input.copy_(handle.results)
         # Combine sums its `weights` beside the results, so a token learns if a row of it lay past a peer's bound.
-        sums, _ = self._op.combine(summands, handle.round.marks, handle.ids, **handle.round.combine)
+        sums, _ = self._op.combine(combine_input, handle.round.marks, handle.ids, **handle.round.combine)
         if tokens := handle.out.shape[0]:
             torch.add(sums[:tokens], self._summed_marks[:tokens], out=handle.out)
 
@@ -120,36 +122,36 @@ class MoriRouter(Router):
         self._rounds.clear()
         self._private.clear()
         del self._arrivals, self._registered, self._marks, self._summed_marks
-        HEAP.release(self.peers, self.case.hardware.device)
+        HEAP.release(self.coordinator, self.case.hardware.device)
 
     def _first_round(self) -> None:
         """An empty one, which loads the kernels outside any graph capture and shows where MoRI's buffers are."""
         buffers, device, moe_k = self.buffers, self.case.hardware.device, self.case.config.moe_k
         is_mxfp4 = buffers.wire is Quantization.MXFP4
-        x = torch.empty(0, buffers.width, dtype=self._carrier, device=device)
+        x = torch.empty(0, buffers.width, dtype=self._dispatch_dtype, device=device)
         weights, ids = (x.new_empty(0, moe_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
         scale = x.new_empty(0, buffers.scales[0], dtype=torch.uint8 if is_mxfp4 else torch.float32)
         sending = self.settings(1)["dispatch"].keywords()
         x, weights, scale, arrived_ids, count = self._op.dispatch(x, weights, scale, ids, **sending)
-        dtype = torch.uint8 if is_mxfp4 else self._carrier if buffers.wire else self.case.dtype
+        dtype = torch.uint8 if is_mxfp4 else self._dispatch_dtype if buffers.wire else self.case.dtype
         self._arrivals = Rows(x.view(dtype), weights, arrived_ids, scale, count)
         self._registered = self._op.get_registered_combine_input_buffer(buffers.combine_dtype)
         self._marks = torch.cat([torch.zeros_like(weights), torch.full_like(weights, torch.nan)])
         planned = self._plan_round(1)
-        _, summed = self._op.combine(planned.summands, planned.marks, ids, **planned.combine)
+        _, summed = self._op.combine(planned.combine_input, planned.marks, ids, **planned.combine)
         self._summed_marks = summed.view(buffers.combine_dtype)[:, -1:]  # a float32's upper half is its bfloat16
         synchronize(device)
 
     def _plan_round(self, size: int) -> _Round:
         """Executors size their work by the rows that they see, so show no more than can arrive."""
-        bound, (x, weights, ids, scale, count) = self.peers.size * size, self._arrivals
+        bound, (x, weights, ids, scale, count) = self.coordinator.size * size, self._arrivals
         rows = Rows(x[:bound], weights[:bound], ids[:bound], None if scale is None else scale[:bound], count)
-        dispatch, combine = (self.settings(size)[phase] for phase in geometry.PHASES)
-        summands = self._registered if combine.zero_copy else self._private_rows(self.buffers.combine_dtype)
-        results = self._private_rows(self.case.dtype) if self._widens else summands
+        dispatch, combine = (self.settings(size)[phase] for phase in launch_config.PHASES)
+        combine_input = self._registered if combine.zero_copy else self._private_rows(self.buffers.combine_dtype)
+        results = self._private_rows(self.case.dtype) if self._widens else combine_input
         combining = combine.keywords() | {"use_external_inp_buf": int(not combine.zero_copy)}
         marks = self._marks[len(x) - len(rows.x) :][: len(x)]
-        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], summands[:bound], marks)
+        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], combine_input[:bound], marks)
         return self._rounds.setdefault(size, planned)
 
     def _private_rows(self, dtype: torch.dtype) -> Tensor:
@@ -167,7 +169,7 @@ class MoriEpIntranodeRouter(MoriRouter):
     kernel = Kernel.IntraNode
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         nodes = len(case.ranks_per_node)
         return f"It serves one node, and the ranks are on {nodes}." if nodes > 1 else super().declines(case)
 
@@ -179,7 +181,7 @@ class MoriEpLowLatencyRouter(MoriEpIntranodeRouter):
     kernel = Kernel.IntraNodeLL
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         moe_k = case.config.moe_k
         return f"It routes only 8 slots of a token, and moe_k is {moe_k}." if moe_k > 8 else super().declines(case)
 
@@ -191,7 +193,7 @@ class MoriEpInternodeRouter(MoriRouter):
     kernel = Kernel.InterNodeV1
 
     @classmethod
-    def declines(cls, case: Case) -> str | None:
+    def declines(cls, case: LayerSpec) -> str | None:
         nodes, each = len(case.ranks_per_node), case.ranks_per_node[0]
         if nodes == 1:
             return "All ranks are on one node."

@@ -14,7 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import case, factory
+from rtp_llm_mori import factory
+from rtp_llm_mori.spec import layer_spec
 from tests.mori.double import kernels, native
 from tests.mori.double.heap import Violation, memory
 from tests.mori.double.machine import machine
@@ -28,7 +29,7 @@ _ABSENT = f"the amd-mori wheel is not unpacked in {WHEEL}; run `make .venv/mori`
 needs_wheel = pytest.mark.skipif(not WHEEL.is_dir() and not os.environ.get("CI"), reason=_ABSENT)
 
 
-def install(arch="gfx942", ranks_per_node=None, processors=304, undersized=1):
+def install(arch="gfx942", ranks_per_node=None, num_sms=304, undersized=1):
     """Make this process's CPU pass for an AMD card with MoRI. Returns that device.
 
     `ranks_per_node` spreads the world over pretended hosts. `undersized=8` plants a fault: receive
@@ -36,8 +37,8 @@ def install(arch="gfx942", ranks_per_node=None, processors=304, undersized=1):
     """
     if not WHEEL.is_dir():
         raise FileNotFoundError(_ABSENT)
-    machine.arch, machine.processors, machine.undersized = arch, processors, undersized
-    case.probe = factory.probe = lambda device: case.Hardware(device, arch, processors, f"{arch} double")
+    machine.arch, machine.num_sms, machine.undersized = arch, num_sms, undersized
+    layer_spec.probe = factory.probe = lambda device: layer_spec.Hardware(device, arch, num_sms, f"{arch} double")
     if ranks_per_node:
         machine.ranks_per_node = ranks_per_node
         pretend_nodes(ranks_per_node)

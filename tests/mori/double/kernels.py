@@ -45,7 +45,7 @@ def launch(name, blocks, threads, shared_bytes, args):
     machine.launches.append((name, blocks, threads // 64, args.rdma_blocks))
     require(
         {
-            "all blocks are resident at once": blocks <= machine.processors,
+            "all blocks are resident at once": blocks <= machine.num_sms,
             "RDMA blocks are some but not all": not handle.across_nodes or 0 < args.rdma_blocks < blocks,
             "tokens fit the capacity": args.tokens <= config.max_num_inp_token_per_rank,
             "elements fit max_token_type_size": ITEM_SIZES[dtype] <= config.max_token_type_size,

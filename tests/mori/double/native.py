@@ -144,7 +144,7 @@ def require(rules):
 
 def get_handle_info(handle):
     blockwise = {"fp8_blockwise_combine_scale_dim": 0, "fp8_blockwise_combine_scale_type_size": 0}
-    return blockwise | {"multi_processor_count": machine.processors}
+    return blockwise | {"multi_processor_count": machine.num_sms}
 
 
 def get_dispatch_output_ptrs(handle, has_scales):

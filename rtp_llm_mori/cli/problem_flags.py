@@ -1,0 +1,80 @@
+"""The flags that `tune` and `bench` share: which layers to measure, and where."""
+
+import logging
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import torch.distributed as dist
+
+from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
+from rtp_llm_mori.cli.launch import add_rank_flags
+from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, MoeConfig
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.measure.problem import Problem
+from rtp_llm_mori.strategy.select import check_libraries
+
+
+def add_subject_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) -> None:
+    add_rank_flags(parser)
+    parser.add_argument("--model", nargs="+", default=[], help="take shape and format from these models' configs")
+    add_flags(parser, SHAPE_FIELDS)
+    parser.add_argument(
+        "--shape", nargs="+", default=[], type=_shape, metavar="H,I,E,K", help="those four at once, for several shapes"
+    )
+    parser.add_argument(
+        "--format",
+        nargs="+",
+        type=str.lower,
+        choices=[format.value for format in Format],
+        help="of the weights (default: the model's, or bf16)",
+    )
+    parser.add_argument(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")
+    runtime = (name for name in RUNTIME_FIELDS if name not in ("fake_balance_expert", *without))
+    add_flags(parser, ("activation", "activation_dtype", "fp4_activations", *runtime))
+
+
+def problems(args: Namespace, **fixed: object) -> list[Problem]:
+    """Each has every option that the flags and the environment set, so that it runs the same anywhere."""
+    given = given_fields(args)
+    by_flags = {name: given.pop(name) for name in SHAPE_FIELDS if name in given}
+    if by_flags and args.model:
+        raise ValueError(f"--model brings its own shape; drop --{', --'.join(by_flags)}")
+    if (by_flags or not args.model + args.shape) and (missing := [it for it in SHAPE_FIELDS if it not in by_flags]):
+        raise ValueError(f"give the layer's shape with --model, or add --{', --'.join(missing)}")
+    formats = list(dict.fromkeys(args.format or [None]))
+    shapes = [by_flags] * bool(by_flags) + args.shape
+    found = [Problem(shape, format or "bf16") for shape, format in product(shapes, formats)]
+    found += [Problem.of_model(name, format) for name, format in product(args.model, formats)]
+    defaults, complete = MoeConfig().to_dict(), []
+    for problem in found:
+        config = MoeConfig.from_env(**problem.options | given | fixed | {"fake_balance_expert": False})
+        check_libraries(config)
+        options = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
+        complete.append(replace(problem, options=options))
+    # The widest first, since MoRI's heap is sized by the first layer and cannot grow.
+    return sorted(complete, key=lambda problem: -problem.config.hidden_size)
+
+
+def is_first_process() -> bool:
+    """Under torchrun the command runs once for each rank, and only one of them writes."""
+    return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
+
+
+def quiet_factories() -> None:
+    """Or every layer that is built would log its strategy."""
+    logging.getLogger("rtp_llm_mori.factory").setLevel(logging.WARNING)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def _shape(text: str) -> dict[str, int]:
+    if len(sizes := text.split(",")) != len(SHAPE_FIELDS):
+        raise ArgumentTypeError(f"{text!r} is not {','.join(SHAPE_FIELDS)}, such as 7168,2048,256,8")
+    return {name: positive(size.strip()) for name, size in zip(SHAPE_FIELDS, sizes, strict=True)}

@@ -1,0 +1,49 @@
+"""What happens to a tile's sums before they are stored: row scales, biases and the activation."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.fdiv(1.0, 1 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor:
+    if PARAMS.limit is not None:
+        gate = tl.minimum(gate, PARAMS.limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -PARAMS.limit, PARAMS.limit, tl.PropagateNan.ALL)
+    if PARAMS.activation == "silu":
+        gate *= _sigmoid(gate)
+    elif PARAMS.activation == "gpt_oss":
+        gate *= _sigmoid(PARAMS.alpha * gate)
+        up += 1
+    elif PARAMS.activation == "gelu_tanh":
+        gate *= _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif PARAMS.activation == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    else:
+        tl.static_assert(PARAMS.activation == "relu")
+        gate = tl.maximum(gate, 0.0, tl.PropagateNan.ALL)
+    return gate * up
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, expert: tl.tensor, output: tl.tensor, PARAMS: tl.constexpr
+) -> tl.tensor:
+    """[block_m, block_n] sums to results. A gated activation halves the number of columns."""
+    BLOCK_M: tl.constexpr = acc.shape[0]
+    BLOCK_N: tl.constexpr = acc.shape[1]
+    row = output + tl.arange(0, BLOCK_N)[None, :]
+    if row_scale is not None:
+        acc *= tl.load(row_scale + expert * PARAMS.n + row, row < PARAMS.n, 0)
+    if bias is not None:
+        acc += tl.load(bias + expert * PARAMS.n + row, row < PARAMS.n, 0)
+    if PARAMS.activation is not None:
+        gate, up = (
+            acc.reshape(BLOCK_M, BLOCK_N // 16, 2, 8).permute(0, 1, 3, 2).reshape(BLOCK_M, BLOCK_N // 2, 2).split()
+        )
+        acc = _activate(gate, up, PARAMS)
+    return acc

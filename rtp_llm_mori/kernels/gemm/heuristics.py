@@ -1,0 +1,225 @@
+"""Choosing a GEMM's tile from the matrix, the load and the architecture. Hopper's come from timings on an H200."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.kernels.gemm.repack import TALLEST_TILE
+from rtp_llm_mori.kernels.runtime.arch import Decode, Target
+
+
+@dataclass(frozen=True)
+class Tile:
+    block_m: int  # tokens
+    block_n: int  # weight rows
+    block_k: int  # inputs in a step
+    warps: int
+    stages: int  # steps whose loads are in flight
+    tail_sizes: int = 1  # with 2, an expert's last tile may be half as wide; with 3, a quarter
+    m_splits: int = 1  # the tokens are multiplied in this many parts, which shrinks FP8's temporary sums
+    swap_ab: bool = True  # the weights are the left operand, of which wgmma takes 64 rows
+    descriptors: bool = False  # load through tensor descriptors
+    persistent: bool = False  # one program an SM, which loads its next tile while it stores the last
+    registers: int = 0  # a cap, so that more programs fit an SM
+
+
+class GemmProblem(NamedTuple):
+    """One matrix on one card."""
+
+    target: Target
+    num_sms: int
+    format: Format
+    experts: int
+    n: int  # repacked weight rows
+    k: int  # padded inputs
+    panel: int
+    gated: bool
+
+    @property
+    def fp8(self) -> bool:
+        return self.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL)
+
+
+TileTable = list[tuple[float, Tile]]  # tiles from the narrowest up, each with the most pairs an expert that it suits
+
+
+def choose(problem: GemmProblem, pairs: int) -> Tile:
+    """The default for about this many local pairs."""
+    load = pairs / max(problem.experts, 1)
+    # The weight rows that each SM has to read: those of the experts that are likely to get a token.
+    rows = problem.experts * -math.expm1(-load) * problem.n / problem.num_sms
+
+    def programs(tile: Tile) -> float:
+        return rows / tile.block_n * math.ceil(load / tile.block_m)
+
+    table = _tile_table(problem, rows)
+    suited = next(row for row, (most, _) in enumerate(table) if load <= most)
+    # A wide tile that leaves SMs idle loses to a narrower one.
+    tile = next((tile for _, tile in table[suited::-1] if programs(tile) >= 0.9), table[0][1])
+    block_k = max(tile.block_k, problem.panel)
+    while block_k > problem.panel and -problem.k % block_k > problem.k / 14:  # the last step is padded
+        block_k //= 2
+    tile = replace(tile, block_k=block_k)
+    if (
+        problem.target.hopper
+        and problem.format is not Format.MXFP4
+        and programs(tile) <= 1
+        and problem.k >= 32 * block_k
+    ):
+        # A long program with an SM to itself must keep enough bytes in flight alone.
+        tile = replace(
+            tile, stages=min(8, int(196 * 1024 // _step_bytes(problem, tile)) - tile.persistent), registers=0
+        )
+    return tile
+
+
+def has_handoff(target: Target, format: Format, pairs: int, gate_up: Tile, down: Tile) -> bool:
+    """Whether the down GEMM starts on each expert as soon as its rows are there."""
+    # A few tiles that are bound by memory end together anyway.
+    worthwhile = format is Format.MXFP4 or pairs >= 16
+    return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
+
+
+def _tile_table(problem: GemmProblem, rows: float) -> TileTable:
+    if not problem.target.hopper:
+        return _portable(problem)
+    if problem.format is Format.MXFP4:
+        return _hopper_mxfp4(problem, rows)
+    return _hopper_fp8(problem, rows) if problem.fp8 else _hopper_dense(problem, rows)
+
+
+def _hopper_dense(problem: GemmProblem, rows: float) -> TileTable:
+    wide = Tile(128, 256, 64, 8, 4, tail_sizes=2, swap_ab=False)
+    flowing = Tile(128, 256, 64, 8, 3, swap_ab=False, descriptors=True, persistent=True)
+    # Long rows must not fall back on this one, which keeps too few bytes in flight.
+    tiny = [(2 if rows < 104 else 0, Tile(8, 32, 64, 2, 5))] if problem.k <= 2048 else []
+    return [
+        *tiny,
+        # Few programs, or long ones that end alone, need more bytes in flight.
+        (5, Tile(16, 64, 128 if rows < 104 or problem.k > 4096 else 64, 4, 4)),
+        (24, Tile(64, 128, 64, 4, 4, tail_sizes=3)),
+        (32, Tile(128, 128, 64, 4, 3, tail_sizes=3)),
+        (384, wide),
+        (math.inf, wide if problem.gated else flowing),
+    ]
+
+
+def _hopper_fp8(problem: GemmProblem, rows: float) -> TileTable:
+    middle = Tile(64, 128, 128, 4, 3, swap_ab=False, registers=168)
+    return [
+        (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4)),
+        (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
+        (14, Tile(32, 128, 128, 4, 3, tail_sizes=2)),
+        (40 if problem.gated else 0, middle),  # it gathers its rows, which saves copying them
+        (56, replace(middle, descriptors=True)),
+        (math.inf, Tile(128, 128, 128, 4, 3, tail_sizes=2, m_splits=2, swap_ab=False, descriptors=True)),
+    ]
+
+
+def _hopper_mxfp4(problem: GemmProblem, rows: float) -> TileTable:
+    """Decoding is bound by instructions, and one warp issues few: the fewer the rows, the fewer each gets."""
+    wide = (math.inf, Tile(128, 128, 128, 8, 3, tail_sizes=3, registers=128))
+    if rows < 192 and problem.k > 4096:
+        return [(5, Tile(8, 16, 512, 1, 5 if rows < 64 else 3)), (96, Tile(32, 64, 256, 4, 3, tail_sizes=2)), wide]
+    few = Tile(8, 16, 256, 1, 4) if rows < 48 else Tile(8, 32, 256, 2, 4)
+    return [
+        (2 if rows < (400 if problem.gated or problem.k < 1024 else 700) else 0, few),
+        (2 if rows > 512 else 0, Tile(8, 64, 128, 2, 3)),  # more of these fit an SM than of the next
+        (5, Tile(16, 64, 128, 2, 3, tail_sizes=2)),
+        (24, Tile(32, 128, 128, 4, 3, tail_sizes=2, registers=128)),
+        (112, Tile(64, 128, 128, 4, 3, tail_sizes=3, registers=168)),
+        wide,
+    ]
+
+
+def _portable(problem: GemmProblem) -> TileTable:
+    """For AMD, from the compiled code's registers and LDS. They also fit other NVIDIA cards."""
+    if problem.format is Format.MXFP4:
+        # Each warp decodes 16 rows or more of its own, so that decoded weights stay in its registers.
+        return [
+            (8, Tile(16, 64, 256, 4, 2)),
+            (24, Tile(32, 128, 128, 4, 2, tail_sizes=2)),
+            (96 if problem.target.decode is Decode.NATIVE else math.inf, Tile(64, 256, 128, 4, 2, tail_sizes=2)),
+            (math.inf, Tile(128, 256, 64, 8, 2)),
+        ]
+    # With the tokens on the left, a lane holds sums of few tokens, and so needs few of their FP8 scales.
+    return [
+        (8, Tile(16, 64, 128, 4, 2, swap_ab=False)),
+        (48, Tile(64, 128, 64, 4, 2, tail_sizes=2, swap_ab=False)),
+        (math.inf, Tile(128, 128 if problem.fp8 else 256, 64, 8, 2, swap_ab=False)),
+    ]
+
+
+def _step_bytes(problem: GemmProblem, tile: Tile) -> float:
+    token_bytes = 1 if problem.fp8 else 2
+    weight_bytes = 17 / 32 if problem.format is Format.MXFP4 else token_bytes
+    return tile.block_k * (tile.block_m * token_bytes + tile.block_n * weight_bytes)
+
+
+def _shared_bytes(problem: GemmProblem, tile: Tile) -> float:
+    """An estimate, to keep the tuner from the hopeless; the compiler has the last word."""
+    buffers = tile.stages - (not problem.target.hopper)
+    return buffers * _step_bytes(problem, tile) + tile.persistent * tile.block_m * tile.block_n
+
+
+def refusal(problem: GemmProblem, tile: Tile) -> str | None:
+    """Why this tile cannot be launched, if it cannot."""
+    target, mxfp4 = problem.target, problem.format is Format.MXFP4
+    if not all(size > 0 and not size & (size - 1) for size in (tile.block_m, tile.block_n, tile.block_k, tile.warps)):
+        return "block_m, block_n, block_k and warps must be powers of two"
+    if not (tile.warps <= 8 and 2 <= tile.stages <= 8 and 1 <= tile.tail_sizes <= 3 and 1 <= tile.m_splits <= 2):
+        return "warps must be at most 8, stages 2 to 8, tail_sizes 1 to 3 and m_splits 1 or 2"
+    narrowest = tile.block_m // max(2 ** (tile.tail_sizes - 1), tile.m_splits)
+    broken = {
+        "its narrowest tail must be 16 tokens, or 8 on Hopper with under 4 warps": (
+            narrowest < (8 if target.hopper and tile.warps < 4 else 16)
+        ),
+        f"block_n must be at least 16 a warp and at most {TALLEST_TILE}": (
+            not 16 * tile.warps <= tile.block_n <= TALLEST_TILE
+        ),
+        f"block_k must be {problem.panel} to 1024": not problem.panel <= tile.block_k <= 1024,
+        "FP8 takes a block_n and a block_k of at most 128": problem.fp8 and max(tile.block_n, tile.block_k) > 128,
+        "MXFP4 needs swap_ab, and takes none of m_splits, descriptors and persistent": (
+            mxfp4 and (not tile.swap_ab or tile.m_splits > 1 or tile.descriptors or tile.persistent)
+        ),
+        "descriptors, persistent and registers are for Hopper": (
+            not target.hopper and (tile.descriptors or tile.persistent or tile.registers > 0)
+        ),
+        f"descriptors need a block_k of {problem.panel} and a block_m of at most 256": (
+            tile.descriptors and (tile.block_k != problem.panel or tile.block_m > 256)
+        ),
+        "a persistent tile has one tail size": tile.persistent and tile.tail_sizes > 1,
+        "registers must be 0, or 96 to 255": tile.registers != 0 and not 96 <= tile.registers <= 255,
+        "its sums need too many registers": (
+            tile.block_m * tile.block_n > (tile.registers or 256) // 2 * tile.warps * target.warp_size
+        ),
+        "it needs too much shared memory": _shared_bytes(problem, tile) > target.shared_bytes,
+    }
+    return next((rule for rule, is_broken in broken.items() if is_broken), None)
+
+
+def candidates(problem: GemmProblem, pairs: int) -> list[Tile]:
+    """The defaults of this load and of those around it, then the close relatives of the first two."""
+    seeds = list(dict.fromkeys(choose(problem, math.ceil(pairs * factor)) for factor in (1, 2, 0.5, 4, 0.25, 8)))
+    relatives = [
+        relative
+        for seed in seeds[:2]
+        for relative in (
+            replace(seed, stages=seed.stages + 1),
+            replace(seed, stages=seed.stages - 1),
+            replace(seed, block_n=seed.block_n * 2),
+            replace(seed, block_n=seed.block_n // 2),
+            replace(seed, block_k=seed.block_k * 2),
+            replace(seed, block_k=seed.block_k // 2),
+            replace(seed, warps=seed.warps * 2),
+            replace(seed, warps=seed.warps // 2),
+            replace(seed, block_m=seed.block_m * 2),
+            replace(seed, block_m=seed.block_m // 2),
+            replace(seed, tail_sizes=seed.tail_sizes % 3 + 1),
+            replace(seed, block_n=seed.block_n * 2, warps=seed.warps * 2),
+            replace(seed, block_n=seed.block_n // 2, warps=seed.warps // 2),
+            replace(seed, descriptors=not seed.descriptors),
+        )
+    ]
+    return [tile for tile in dict.fromkeys(seeds + relatives) if refusal(problem, tile) is None]

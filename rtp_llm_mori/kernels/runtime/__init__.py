@@ -1,0 +1,1 @@
+"""Architectures, and launching kernels on them."""

@@ -1,0 +1,1 @@
+"""Plain data that routers, executors and kernels share."""

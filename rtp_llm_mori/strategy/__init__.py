@@ -1,0 +1,1 @@
+"""Choosing a router and an executor, and reading the tuning file."""

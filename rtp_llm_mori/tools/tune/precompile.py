@@ -1,0 +1,94 @@
+"""Compiling an executor's candidates in parallel, by running each once in a worker process.
+
+Compilers cache on disk, so the tuner then only loads them. One that crashes takes a worker with it, not the tuner.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import MutableSequence, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.multiprocessing as mp
+
+from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.measure.reference import RandomLayer
+from rtp_llm_mori.measure.routing import routed_batch
+from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.utils.errors import describe
+
+_log = logging.getLogger(__name__)
+GemmParams = tuple[str, dict[str, Any]]  # a knob and one setting of it
+
+_WAITING, _STARTED, _FINISHED = range(3)
+_MOST_WORKERS = 16
+_WORKER_BYTES = 2 << 30  # of device memory, weights aside
+
+
+def affordable_workers(executor: Executor) -> int:
+    """For one rank. Each worker holds the weights, and for a moment their repacked copy."""
+    device = executor.case.hardware.device
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    each = _WORKER_BYTES + 3 * sum(part.nbytes for part in executor.buffers())
+    cores = len(os.sched_getaffinity(0)) // max(executor.case.ranks_per_node)
+    return min(cores, torch.cuda.mem_get_info(device)[0] // each, _MOST_WORKERS)
+
+
+def precompile(executor: Executor, jobs: Sequence[GemmParams], workers: int, seconds: float) -> list[GemmParams]:
+    """Returns the jobs that ended a worker, or were still running when the time was up."""
+    deadline = time.monotonic() + seconds
+    states: Any = multiprocessing.get_context("spawn").RawArray("b", len(jobs))
+    waiting, before = list(range(len(jobs))), None
+    while workers and waiting and waiting != before and time.monotonic() < deadline:
+        shares = [waiting[first::workers] for first in range(min(workers, len(waiting)))]
+        pool: Any = mp.start_processes(_work, (type(executor), executor.case, jobs, shares, states), len(shares), False)
+        try:
+            for process in pool.processes:
+                process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in pool.processes:
+                process.kill()
+            for process in pool.processes:
+                process.join()
+        waiting, before = [index for index in waiting if states[index] == _WAITING], waiting
+    if workers and executor.case.placement.rank == 0:
+        taken = time.monotonic() - deadline + seconds
+        _log.info(f"  compiled {list(states).count(_FINISHED)} of this rank's {len(jobs)} in {taken:.0f} s")
+    return [job for job, state in zip(jobs, states, strict=True) if state == _STARTED]
+
+
+def _work(
+    worker: int,
+    kind: type[Executor],
+    case: LayerSpec,
+    jobs: Sequence[GemmParams],
+    shares: list[list[int]],
+    states: MutableSequence[int],
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # which is also what a dying parent sends
+    torch.set_num_threads(1)
+    config, device = case.config, case.hardware.device
+    backend = torch.get_device_module(device)
+    try:
+        backend.set_device(device)
+        layer = RandomLayer(config, case.format, device, case.has_bias)
+        executor = kind(case, layer.weights(case.placement.local), ErrorFlags(device, config.expert_num))
+        x, weights, ids = routed_batch(layer, 1, 1, skew=0)
+        rows = Rows(x, weights, ids.fill_(case.placement.local.start))
+        for index in shares[worker]:
+            states[index] = _STARTED
+            with suppress(Exception):  # it fails again in the tuner, which reports it
+                executor.pin(config.moe_k, dict([jobs[index]]))
+                executor.run(rows, torch.empty_like(x), config.moe_k)
+            backend.synchronize()
+            states[index] = _FINISHED
+    except Exception as error:
+        _log.warning(f"  a compiling worker gave up: {describe(error)}")

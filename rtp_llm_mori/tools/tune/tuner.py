@@ -1,0 +1,153 @@
+"""Tuning every router and executor that can run a layer, and recording the results."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.measure.reference import RandomLayer
+from rtp_llm_mori.measure.routing import USUAL_SKEW
+from rtp_llm_mori.measure.timer import Timer, Work
+from rtp_llm_mori.measure.workload import Workload, first_complaint
+from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.tunable import Knobs
+from rtp_llm_mori.strategy.select import Strategy, choose, usable_strategies
+from rtp_llm_mori.strategy.tuned import Tuned
+from rtp_llm_mori.strategy.tuning_file import TUNING_FILE, Entry, key_of
+from rtp_llm_mori.tools.tune.search import Search
+from rtp_llm_mori.utils.errors import PeerError, describe
+from rtp_llm_mori.utils.versions import kernel_libraries
+
+_log = logging.getLogger(__name__)
+
+_SEARCH_SEED, _PROOF_SEED = 1, 2  # settings must also win on a batch that they were not chosen for
+_PROOF_S = 0.1
+
+
+@dataclass
+class Tuner:
+    """Every rank runs it. Rank 0 reads and writes the file, whose lock the caller holds."""
+
+    layer: RandomLayer
+    path: Path
+    budget_s: float  # for each router and each executor
+    workers: int | None = None
+    again: bool = False
+    _entries: dict[str, Entry] = field(default_factory=dict)
+    _searched: dict[tuple[object, ...], dict[int, Knobs]] = field(default_factory=dict)
+
+    def run(self, buckets: Sequence[int]) -> list[Entry]:
+        """On rank 0, the file's entries for this layer and machine."""
+        with FusedMoeFactory(self.layer.config) as factory:
+            coordinator = factory.coordinator
+            with coordinator.all_or_none("preparing to tune"):
+                case = factory.case(self.layer.weights([]))
+                strategies = _contenders(case)
+                if coordinator.rank == 0 and self.path.exists():
+                    self._entries = {entry.identity: entry for entry in TUNING_FILE.read(self.path)}
+            facts = {"the usable routers and executors": [str(strategy) for strategy in strategies]}
+            coordinator.agree("what to tune", facts | key_of(case) | kernel_libraries())
+            for strategy in strategies:
+                done = [entry.tokens for entry in self._fitting(case) if entry.pair == strategy.pair and not self.again]
+                missing = coordinator.exchange("the work left", [tokens for tokens in buckets if tokens not in done])[0]
+                _say(coordinator, f"{strategy}: {'tuning' if missing else 'already tuned; pass --again to repeat it'}")
+                if missing and (
+                    failure := first_complaint(coordinator.exchange("a strategy", self._try(strategy, missing)))
+                ):
+                    _say(coordinator, f"  it cannot be tuned: {failure}")
+        return self._fitting(case)
+
+    def _fitting(self, case: LayerSpec) -> list[Entry]:
+        return Tuned(str(self.path), list(self._entries.values())).fitting(case)
+
+    def _try(self, strategy: Strategy, buckets: Sequence[int]) -> str | None:
+        """Each has a factory of its own, so its buffers are freed before the next one's are made."""
+        router, executor = strategy.pair
+        try:
+            with FusedMoeFactory(self.layer.config.replace(router=router, executor=executor)) as factory:
+                factory.create(self.layer.weights(factory.local_experts))
+                self._tune(factory, buckets)
+        except Exception as error:
+            if not isinstance(error, ValueError | OSError | PeerError):  # those name their cause
+                _log.exception(f"  {strategy} failed")
+            return describe(error)
+        return None
+
+    def _tune(self, factory: FusedMoeFactory, buckets: Sequence[int]) -> None:
+        (moe,), coordinator, device = factory.layers, factory.coordinator, self.layer.device
+        timer = Timer(device, coordinator, graph=device.type == "cuda" and moe.executor.capturable)
+        wire = moe.strategy.wire and moe.strategy.wire.quantization
+        # A part's settings are searched once, whatever it is paired with.
+        found = [self._searched.setdefault(key, {}) for key in ((type(moe.router), wire), (type(moe.executor),))]
+        parts: tuple[Router | Executor, ...] = (moe.router, moe.executor)
+        searches = [
+            Search(part, coordinator, timer, [tokens for tokens in buckets if tokens not in known], self.budget_s)
+            for part, known in zip(parts, found, strict=True)
+        ]
+        searches[1].compile_ahead(self.workers)
+        entry_at = partial(Entry, key_of(moe.case), kernel_libraries())
+        for tokens in buckets:
+            entry = entry_at(tokens, *moe.strategy.pair, wrong="not measured")
+            proof = Workload(factory, self.layer, tokens, USUAL_SKEW, _PROOF_SEED)
+            if wrong := first_complaint(coordinator.exchange("the defaults", proof.layer_error())):
+                self._record(coordinator, replace(entry, wrong=wrong))
+                continue
+            workload = Workload(factory, self.layer, tokens, USUAL_SKEW, _SEARCH_SEED)
+            for search, known in zip(searches, found, strict=True):
+                if tokens not in known:
+                    known[tokens] = search.best(workload)
+            self._record(coordinator, _proven(entry, proof, timer, searches, [known[tokens] for known in found]))
+        for search in searches:
+            if counts := [f"{count} {fate}" for fate, count in search.tally.items()]:
+                _say(coordinator, f"  {search.part.name}'s candidates: {', '.join(counts)}")
+
+    def _record(self, coordinator: Coordinator, entry: Entry) -> None:
+        result = entry.wrong or f"{entry.us:.1f} us, from {entry.default_us:.1f}"
+        _say(coordinator, f"  {entry.tokens} tokens: {'wrong: ' * bool(entry.wrong)}{result}")
+        with coordinator.all_or_none("writing the tuning file"):
+            if coordinator.rank == 0:
+                entries = self._entries | {entry.identity: entry}
+                TUNING_FILE.write(self.path, entries.values())
+                self._entries = entries
+
+
+def _contenders(case: LayerSpec) -> list[Strategy]:
+    """MoRI takes part even with its switch off, so that the user learns whether to turn it on."""
+    with_mori = usable_strategies(replace(case, config=case.config.replace(use_mori_ep=True)))
+    strategies = list({strategy.pair: strategy for strategy in (*usable_strategies(case), *with_mori)}.values())
+    if case.hardware.device.type == "cuda":
+        # A server replays graphs, and eager times cannot be held against theirs.
+        strategies = [strategy for strategy in strategies if strategy.executor.capturable] or strategies
+    return strategies or [choose(case)]  # which raises, with every reason
+
+
+def _proven(entry: Entry, proof: Workload, timer: Timer, searches: Sequence[Search], winners: list[Knobs]) -> Entry:
+    """The winners stay only if the whole layer is right with them, and faster than with the defaults."""
+    coordinator, defaults = proof.factory.coordinator, list[Knobs]([{}, {}])
+
+    def pin(trial: list[Knobs]) -> None:
+        for search, knobs in zip(searches, trial, strict=True):
+            search.pin(proof.tokens, knobs)
+
+    pin(winners)
+    trials = [defaults]
+    if any(winners) and not any(coordinator.exchange("the winners", proof.layer_error())):
+        trials.append(winners)
+    works: list[Work] = [lambda _: proof.run_layer()] * len(trials)
+    with proof.step():
+        timings = timer.compare(works, _PROOF_S, lambda index: pin(trials[index]))
+    pin(defaults)
+    timing, (router, executor) = min(zip(timings, trials, strict=True), key=lambda each: each[0].us)
+    us, noise_us, default_us = (round(it, 2) for it in (timing.us, timing.noise_us, timings[0].us))
+    measured = replace(entry, us=us, noise_us=noise_us, default_us=default_us, timing=timer.mode, wrong=None)
+    return replace(measured, router_settings=router, executor_settings=executor)
+
+
+def _say(coordinator: Coordinator, text: str) -> None:
+    if coordinator.rank == 0:
+        _log.info(text)
