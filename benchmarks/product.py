@@ -12,7 +12,7 @@ from triton.testing import do_bench
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import BF16, FP8_BLOCK, MXFP4
 from rtp_llm_mori.hosts.transformers import EXPERTS_IMPLEMENTATION
 from rtp_llm_mori.measure.reference import RandomLayer, row_errors
 from rtp_llm_mori.spec.error_flags import ErrorFlags
@@ -21,7 +21,7 @@ from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.spec.rows import Rows
 
 GPU = torch.device("cuda", 0)
-FORMATS = (Format.BF16, Format.MXFP4, Format.FP8_BLOCK)
+FORMATS = (BF16, MXFP4, FP8_BLOCK)
 TOKENS = (1, 16, 128, 1024, 4096, 16384)
 QWEN3_30B = MoeConfig(hidden_size=2048, intermediate_size=768, expert_num=128, moe_k=8)
 DEEPSEEK_V3 = MoeConfig(hidden_size=7168, intermediate_size=2048, expert_num=256, moe_k=8)
@@ -64,7 +64,7 @@ def layer():
                 call = partial(moe, *batch(QWEN3_30B, tokens))
                 with factory.step(counts=[tokens]):
                     graph, (host, total) = captured(call), eager(call)
-                row = {"format": format.value, "tokens": tokens, "captured": graph, "eager": total, "host": host}
+                row = {"format": format.name, "tokens": tokens, "captured": graph, "eager": total, "host": host}
                 yield row | {"host, no step": eager(call)[0]}
 
 
@@ -100,7 +100,7 @@ def buffers():
             for size in (live, 4096 * ranks):
                 rows = Rows(*(part[:size] for part in parts), count=count)
                 times.append(captured(partial(executor.run, rows, torch.empty_like(rows.x), 16 * config.moe_k)))
-            row = {"model": name, "format": format.value, "fits": times[0], "mostly empty": times[1]}
+            row = {"model": name, "format": format.name, "fits": times[0], "mostly empty": times[1]}
             yield row | {"ratio": round(times[1] / times[0], 2)}
 
 
@@ -109,7 +109,7 @@ def scratch():
     for format in FORMATS:
         with FusedMoeFactory(QWEN3_30B) as factory:
             moe = factory.create(RandomLayer(QWEN3_30B, format, GPU).weights(factory.local_experts))
-            row = {"format": format.value, "formula": moe.executor.scratch_bytes(moe.case) / 2**20}
+            row = {"format": format.name, "formula": moe.executor.scratch_bytes(moe.case) / 2**20}
             for tokens in (4096, 40960):
                 inputs = batch(QWEN3_30B, tokens)
                 torch.cuda.reset_peak_memory_stats()

@@ -15,9 +15,10 @@ from rtp_llm_mori.comm.step import Steps
 from rtp_llm_mori.comm.tensor_parallel import Gather, TpGroup
 from rtp_llm_mori.comm.watchdog import Watchdog
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.formats.base import DENSE_FORMATS
+from rtp_llm_mori.formats import DENSE_FORMATS
 from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.spec.activation import Activation
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
 from rtp_llm_mori.spec.placement import Placement
@@ -70,11 +71,13 @@ class FusedMoeFactory:
         """The next layer, on the weights' device."""
         config, index = self.config, len(self.layers)
         with self.coordinator.all_or_none(f"checking layer {index}"):
-            weights = weights.checked(len(self.placement.local), config.hidden_size, config.intermediate_size)
+            weights = weights.checked(
+                len(self.placement.local), config.hidden_size, config.intermediate_size, Activation.of(config).gated
+            )
             case = self.case(weights)
             choice = self._tuned.choose(case)
         strategy = choice.strategy
-        kind = {"format": case.format.value, "activation dtype": str(case.dtype), "biases": case.has_bias}
+        kind = {"format": case.format.name, "activation dtype": str(case.dtype), "biases": case.has_bias}
         chosen = {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
         self.coordinator.agree(f"layer {index}'s kind", {**kind, **chosen})
         error_flags = self._steps.error_flags = self._steps.error_flags or ErrorFlags(
@@ -90,7 +93,7 @@ class FusedMoeFactory:
         ):
             level = logging.WARNING if choice.path and not choice.entries else logging.INFO
             where = f"{self.coordinator.size} x {case.hardware.name}"
-            _log.log(level, f"{case.format.value} experts on {where}: {choice.explain()}")
+            _log.log(level, f"{case.format.name} experts on {where}: {choice.explain()}")
         self.layers.append(layer)
         return layer
 

@@ -7,8 +7,9 @@ from types import ModuleType
 
 import torch
 
-from rtp_llm_mori.formats import fp8, mxfp4
-from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Quantization
+from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
 
@@ -23,8 +24,10 @@ class Wire:
     def choose(cls, case: LayerSpec, native: Quantization | None) -> "Wire | None":
         """`native` is what the executor would make of its input anyway, so sending that loses nothing."""
         asked, hidden = case.config.wire_format, case.config.hidden_size
-        if asked == "mxfp4" and hidden % MX_BLOCK:
-            raise ValueError(f"wire_format mxfp4 needs a hidden_size that is a multiple of {MX_BLOCK}, not {hidden}")
+        if asked == "mxfp4" and hidden % MX_BLOCK_SIZE:
+            raise ValueError(
+                f"wire_format mxfp4 needs a hidden_size that is a multiple of {MX_BLOCK_SIZE}, not {hidden}"
+            )
         chosen = {
             "auto": native if case.placement.ep_size > 1 else None,
             "none": None,
@@ -35,14 +38,12 @@ class Wire:
 
     def encode(self, tokens: Rows) -> Rows:
         x, dtype = tokens.x, self.case.fp8_dtype
-        block = FP8_BLOCK if self.quantization is Quantization.FP8_BLOCK else None
+        block = FP8_BLOCK_SIZE if self.quantization is Quantization.FP8_BLOCK else None
         is_mxfp4 = self.quantization is Quantization.MXFP4
         if kernels := self._kernels:
             codes, scale = kernels.quantize_mxfp4(x) if is_mxfp4 else kernels.quantize_fp8(x, block, dtype)
-        elif is_mxfp4:
-            codes, scale = mxfp4.quantize_mxfp4(x, clip=False)
         else:
-            codes, scale = fp8.quantize_fp8(x, block or x.shape[1], dtype)
+            codes, scale = self.quantization.quantize(x, dtype)
         return Rows(codes, tokens.weights, tokens.ids, scale, tokens.count)
 
     def decode(self, rows: Rows) -> Rows:
@@ -51,8 +52,7 @@ class Wire:
         if kernels := self._kernels:
             x = kernels.expand(rows.x, rows.scale, rows.count, self.case.dtype)
         else:
-            expand = mxfp4.dequantize_mxfp4 if self.quantization is Quantization.MXFP4 else fp8.dequantize_fp8
-            x = expand(rows.x, rows.scale).to(self.case.dtype)
+            x = self.quantization.dequantize(rows.x, rows.scale).to(self.case.dtype)
         return Rows(x, rows.weights, rows.ids, None, rows.count)
 
     def warmup(self) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from rtp_llm_mori import ExpertWeights
-from rtp_llm_mori.formats.base import DENSE_FORMATS, Format
+from rtp_llm_mori.formats import DENSE_FORMATS, FORMATS_BY_NAME
 from rtp_llm_mori.measure.reference import RandomLayer
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -25,7 +25,7 @@ def tolerance(format):
 
 def random_weights(config, format="bf16", bias=False, seed=0):
     """All of a layer's experts, on the CPU."""
-    return RandomLayer(config, Format(format), bias=bias, seed=seed).weights(range(config.expert_num))
+    return RandomLayer(config, FORMATS_BY_NAME[format], bias=bias, seed=seed).weights(range(config.expert_num))
 
 
 def shard(weights, experts, device="cpu"):

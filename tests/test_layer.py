@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rtp_llm_mori import ExpertWeights, FusedMoeFactory, MoeConfig
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import BF16
 from rtp_llm_mori.spec.layer_spec import Hardware, LayerSpec
 from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.strategy.select import choose
@@ -54,7 +54,7 @@ def test_every_format_and_gate_matches_the_reference(format, fields):
 
 @pytest.mark.parametrize("format", ["fp8_block", "fp8_channel"])
 def test_fp8_scales_are_told_apart_at_an_inner_width_of_one(format):
-    assert layer(CONFIG.replace(intermediate_size=1), format).case.format.value == format
+    assert layer(CONFIG.replace(intermediate_size=1), format).case.format.name == format
 
 
 def test_slots_are_added_in_their_own_order():
@@ -152,7 +152,7 @@ def test_buffers_that_cannot_fit_the_card_are_refused_with_the_figure():
     card = Hardware(torch.device("cpu"), "cpu", 1, "small", memory=2**30)
     config = CONFIG.replace(hidden_size=4096, max_tokens_per_rank=2**16)
     with pytest.raises(ValueError, match=r"65536 on 2 ranks needs 3\.0 GiB of buffers, and the card has 1\.0"):
-        choose(LayerSpec(config, card, Placement(4, 2), Format.BF16, torch.bfloat16))
+        choose(LayerSpec(config, card, Placement(4, 2), BF16, torch.bfloat16))
 
 
 def test_a_config_without_a_shape_builds_nothing():

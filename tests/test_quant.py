@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from rtp_llm_mori.formats.base import FP8_DTYPES
-from rtp_llm_mori.formats.fp8 import dequantize_fp8, quantize_fp8, to_fnuz
+from rtp_llm_mori.formats.fp8 import FP8_DTYPES, dequantize_fp8, quantize_fp8, to_fnuz
 from rtp_llm_mori.formats.mxfp4 import dequantize_mxfp4, quantize_mxfp4
 from tests.reference import E2M1
 

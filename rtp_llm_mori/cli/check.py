@@ -15,11 +15,11 @@ import torch.distributed as dist
 from rtp_llm_mori.cli.flags import add_flags, given_fields
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import BF16, FORMATS_BY_NAME, FP8_BLOCK, FP8_CHANNEL, MXFP4
 from rtp_llm_mori.tools.check.report import Printer
 from rtp_llm_mori.tools.check.run import run_check
 
-FORMATS = (Format.BF16, Format.FP8_BLOCK, Format.FP8_CHANNEL, Format.MXFP4)
+FORMATS = (BF16, FP8_BLOCK, FP8_CHANNEL, MXFP4)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,8 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--format",
         nargs="+",
         type=str.lower,
-        choices=[format.value for format in Format],
-        help=f"of the random weights (default: {' '.join(format.value for format in FORMATS)})",
+        choices=[format.name for format in FORMATS_BY_NAME.values()],
+        help=f"of the random weights (default: {' '.join(format.name for format in FORMATS)})",
     )
     add_flags(parser, (*SHAPE_FIELDS, *(name for name in RUNTIME_FIELDS if name != "fake_balance_expert")))
 
@@ -44,7 +44,7 @@ def run(args: Namespace) -> int:
 
 def work(args: Namespace, device: torch.device) -> int:
     logging.getLogger("rtp_llm_mori").setLevel(logging.WARNING)  # or every trial would log its choice
-    formats = [Format(name) for name in dict.fromkeys(args.format)] if args.format else FORMATS
+    formats = [FORMATS_BY_NAME[name] for name in dict.fromkeys(args.format)] if args.format else FORMATS
     speaks = dist.get_rank() == 0
     # Native libraries and their compilers print on standard output, which is for the report alone.
     sys.stdout.flush()

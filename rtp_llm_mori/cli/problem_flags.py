@@ -12,7 +12,7 @@ import torch.distributed as dist
 from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
 from rtp_llm_mori.cli.launch import add_rank_flags
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.measure.problem import Problem
 from rtp_llm_mori.strategy.select import check_libraries
 
@@ -28,7 +28,7 @@ def add_subject_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) ->
         "--format",
         nargs="+",
         type=str.lower,
-        choices=[format.value for format in Format],
+        choices=[format.name for format in FORMATS_BY_NAME.values()],
         help="of the weights (default: the model's, or bf16)",
     )
     parser.add_argument(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")

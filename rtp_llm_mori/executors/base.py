@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from rtp_llm_mori.formats.base import Format, Quantization
+from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, FP16, FP32, MXFP4, Format, Quantization
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
@@ -17,7 +17,8 @@ class Executor(nn.Module, Tunable, ABC):
     """Runs one layer's local experts. It repacks the weights once and keeps them as buffers."""
 
     name: ClassVar[str]  # as `MoeConfig.executor` spells it
-    formats: ClassVar[tuple[Format, ...]] = tuple(Format)  # it is not even asked about the others
+    # It is not even asked about the others. A new format is never added here, so no executor claims it unawares.
+    formats: ClassVar[tuple[Format, ...]] = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL)
     capturable: ClassVar[bool] = True  # whether `run` can be captured in a graph
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:

@@ -9,13 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.formats.base import Format
-from rtp_llm_mori.formats.fp8 import dequantize_fp8
-from rtp_llm_mori.formats.mxfp4 import dequantize_mxfp4
+from rtp_llm_mori.formats import FORMATS_BY_NAME, Matrix
 from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
-from rtp_llm_mori.weights import ExpertWeights
+from rtp_llm_mori.weights import ExpertWeights, field_name
 
 _FEW_ROWS = 4
 
@@ -27,6 +25,7 @@ class TorchExperts(Executor):
     """
 
     name = "torch"
+    formats = tuple(FORMATS_BY_NAME.values())
     capturable = False
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
@@ -35,8 +34,7 @@ class TorchExperts(Executor):
             # A slice would keep all the other ranks' experts alive.
             is_slice = part is not None and part.untyped_storage().nbytes() > part.nbytes
             self.register_buffer(name, part.clone() if is_slice else part, persistent=False)
-        holds_weights = weights.gate_up_scale is None or (case.format, case.dtype) == (Format.MXFP4, torch.bfloat16)
-        self._dtype = case.dtype if holds_weights else torch.float32
+        self._dtype = case.dtype if case.format.is_exact_in(case.dtype) else torch.float32
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
@@ -57,7 +55,7 @@ class TorchExperts(Executor):
         index = partial(torch.as_tensor, device=out.device)
 
         x = rows.x.index_select(0, index(tokens[by_expert])).to(self._dtype)
-        hidden = self.case.activation(*self._project("gate_up", x, sizes).chunk(2, 1))
+        hidden = self.case.activation(self._project("gate_up", x, sizes))
         pairs = self._project("down", hidden.to(self._dtype), sizes)
 
         # Back in slot order, so that the sum's rounding does not depend on how experts are numbered.
@@ -69,21 +67,16 @@ class TorchExperts(Executor):
 
     def _project(self, name: str, x: Tensor, sizes: dict[int, int]) -> Tensor:
         """Runs of rows, one for each expert in `sizes`, each times that expert's matrix, in float32."""
-        matrices, scales, bias = (getattr(self, name + suffix) for suffix in ("", "_scale", "_bias"))
+        parts, bias = [getattr(self, field_name(name, part)) for part in Matrix._fields], getattr(self, f"{name}_bias")
+        format, shape = self.case.format, self.case.matrix_shapes[name]
         if not sizes:
-            return x.new_empty(0, matrices.shape[1], dtype=torch.float32)
+            return x.new_empty(0, shape.projections * shape.rows, dtype=torch.float32)
         products = []
         for expert, inputs in zip(sizes, x.split_with_sizes(list(sizes.values())), strict=True):
-            matrix = matrices[expert] if scales is None else self._expand(name, matrices[expert], scales[expert])
-            product = _product(inputs, matrix)
+            matrix = Matrix(*(None if part is None else part[expert] for part in parts))  # type: ignore[arg-type]
+            product = _product(inputs, format.dequantize(matrix, shape.projections, self._dtype))
             products.append(product if bias is None else product.float().add_(bias[expert]))
         return torch.cat(products).float()
-
-    def _expand(self, name: str, codes: Tensor, scale: Tensor) -> Tensor:
-        if self.case.format is Format.MXFP4:
-            return dequantize_mxfp4(codes, scale, self._dtype)
-        halves = (2 if name == "gate_up" else 1, -1)
-        return dequantize_fp8(codes.unflatten(0, halves), scale.unflatten(0, halves)).flatten(0, 1)
 
 
 def _product(x: Tensor, matrix: Tensor) -> Tensor:

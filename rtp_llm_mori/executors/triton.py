@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.formats.base import FP8_BLOCK, Format, Quantization
-from rtp_llm_mori.formats.fp8 import to_encoding
+from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, FP16, FP32, MXFP4, Quantization
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8, to_encoding
 from rtp_llm_mori.kernels.gemm import heuristics
 from rtp_llm_mori.kernels.gemm.repack import Sizes, pack
 from rtp_llm_mori.kernels.runtime.arch import target_of
@@ -19,10 +19,7 @@ from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.plan import bucket
 from rtp_llm_mori.spec.rows import Rows
-from rtp_llm_mori.utils.intmath import cdiv
 from rtp_llm_mori.weights import ExpertWeights
-
-_QUANTIZATION = {Format.FP8_BLOCK: Quantization.FP8_BLOCK, Format.FP8_CHANNEL: Quantization.FP8_TOKEN}
 
 
 def _sizes(case: LayerSpec) -> Sizes:
@@ -43,6 +40,7 @@ def _interpreted() -> bool:
 
 class TritonExperts(Executor):
     name = "triton"
+    formats = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL)
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
@@ -55,9 +53,9 @@ class TritonExperts(Executor):
             return f"It needs sm_80 or later, not {arch}."
         if case.dtype not in (torch.bfloat16, torch.float16):
             return f"It takes bfloat16 or float16 activations, not {case.dtype}."
-        if case.format is Format.MXFP4 and case.dtype != torch.bfloat16:
+        if case.format == MXFP4 and case.dtype != torch.bfloat16:
             return "Its MXFP4 kernels need bfloat16 activations, since the scales exceed float16's range."
-        if case.format in _QUANTIZATION and not target_of(arch).fp8:
+        if cls.input_quantization(case) and not target_of(arch).fp8:
             return f"{arch} has no FP8 matrix instructions that it can use."
         if case.max_rows * case.config.moe_k > 2**28 - 2**12:
             return "It sorts at most 65535 runs of 4096 slots in a round; lower max_tokens_per_rank."
@@ -65,15 +63,17 @@ class TritonExperts(Executor):
 
     @classmethod
     def input_quantization(cls, case: LayerSpec) -> Quantization | None:
-        return _QUANTIZATION.get(case.format)
+        return case.activation_quantization if isinstance(case.format, Fp8) else None
 
     @classmethod
     def scratch_bytes(cls, case: LayerSpec) -> int:
         """Room for every slot, since any of them may be local: its routes, its inner row and its result."""
         sizes = _sizes(case)
         a_row = case.config.moe_k * (9 + 2 * sizes.inner + 2 * sizes.outputs)
-        if case.format in _QUANTIZATION:
-            a_row += sizes.inputs + case.config.moe_k * (sizes.inner + (sizes.inputs + sizes.inner) // FP8_BLOCK * 4)
+        if cls.input_quantization(case):
+            a_row += sizes.inputs + case.config.moe_k * (
+                sizes.inner + (sizes.inputs + sizes.inner) // FP8_BLOCK_SIZE * 4
+            )
         return case.max_rows * a_row
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
@@ -130,8 +130,8 @@ class TritonExperts(Executor):
         hidden, routed = case.config.hidden_size, (count, case.config.moe_k)
         x = torch.empty(count, hidden, dtype=case.dtype, device=device)
         inputs: list[tuple[Tensor, Tensor | None]] = [(x, None)]
-        if case.format in _QUANTIZATION:
-            blocks = cdiv(hidden, FP8_BLOCK) if case.format is Format.FP8_BLOCK else 1
+        if quantization := self.input_quantization(case):
+            blocks = quantization.scales_per_row(hidden)
             inputs.append((x.new_empty(x.shape, dtype=case.fp8_dtype), x.new_empty(count, blocks, dtype=torch.float32)))
         # Ids and weights go to different kernels, so two calls cover their four combinations.
         dtypes = ((torch.int32, torch.float32), (torch.int64, case.dtype))

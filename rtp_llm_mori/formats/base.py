@@ -1,31 +1,81 @@
-"""The number formats of weights and of quantised activations."""
+"""What every weight format describes."""
 
-from enum import Enum
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
-
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-FP8_BLOCK = 128
-MX_BLOCK = 32
+from torch import Tensor
 
 
-class Format(Enum):
+class MatrixShape(NamedTuple):
+    """One of an expert's two matrices. It stacks `projections`, such as gate and up, and no scale spans two."""
+
+    projections: int
+    rows: int  # of each projection
+    columns: int
+
+
+class Matrix(NamedTuple):
+    """As checkpoints store it: of one expert, or with a leading axis for several."""
+
+    values: Tensor
+    scale: Tensor | None = None
+
+
+def expert_shapes(hidden: int, intermediate: int, gated: bool = True) -> dict[str, MatrixShape]:
+    return {
+        "gate_up": MatrixShape(2 if gated else 1, intermediate, hidden),
+        "down": MatrixShape(1, hidden, intermediate),
+    }
+
+
+@dataclass(frozen=True)
+class Format(ABC):
     """How a layer's expert weights are stored."""
 
-    BF16 = "bf16"
-    FP16 = "fp16"
-    FP32 = "fp32"
-    MXFP4 = "mxfp4"
-    FP8_BLOCK = "fp8_block"
-    FP8_CHANNEL = "fp8_channel"
+    name: str
+    bits: float  # a weight takes, without scales that are negligible
+    tolerance: float  # of a row's relative error, where activations are not quantised
+    quantized: ClassVar[bool] = True
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def matches(self, gate_up: Matrix, down: Matrix) -> bool:
+        """Whether dtypes and shapes say that several experts' matrices are in this format."""
+
+    @abstractmethod
+    def shapes(self, shape: MatrixShape) -> dict[str, tuple[int, ...]]:
+        """Of one expert's tensors, by their field in `Matrix`. Raises ValueError for sizes that it cannot hold."""
+
+    def validate(self, name: str, matrix: Matrix) -> Matrix:
+        """Several experts' matrix as executors take it. Raises ValueError if it is damaged."""
+        return matrix
+
+    @abstractmethod
+    def dequantize(self, matrix: Matrix, projections: int, dtype: torch.dtype) -> Tensor:
+        """One expert's matrix in `dtype`."""
+
+    def is_exact_in(self, dtype: torch.dtype) -> bool:
+        """Whether `dequantize` to this dtype is as good as to float32."""
+        return dtype == torch.float32
+
+    @abstractmethod
+    def random(self, shape: MatrixShape, generator: torch.Generator) -> Matrix:
+        """It keeps inputs of about 1 at about 1. Scales differ, so that one read from the wrong place shows."""
 
 
-DENSE_FORMATS = {torch.bfloat16: Format.BF16, torch.float16: Format.FP16, torch.float32: Format.FP32}
+def require_finite(name: str, part: Tensor) -> Tensor:
+    if not part.is_floating_point():
+        raise ValueError(f"{name} is {part.dtype}; it must be floating point")
+    if not part.isfinite().all():
+        raise ValueError(f"{name} holds NaN or an infinity; the checkpoint is damaged")
+    return part
 
 
-class Quantization(Enum):
-    """How [R, H] activations are quantised. A real value is its code times its scale."""
-
-    FP8_BLOCK = "fp8_block"  # `LayerSpec.fp8_dtype` [R, H]; float32 scales [R, ceil(H / 128)]
-    FP8_TOKEN = "fp8_token"  # `LayerSpec.fp8_dtype` [R, H]; float32 scales [R, 1]
-    MXFP4 = "mxfp4"  # uint8 [R, H / 2]; E8M0 bytes [R, H / 32]
+def random_normal(shape: MatrixShape, generator: torch.Generator) -> Tensor:
+    return torch.empty(shape.projections * shape.rows, shape.columns, device=generator.device).normal_(
+        generator=generator
+    )

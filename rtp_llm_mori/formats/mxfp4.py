@@ -1,15 +1,57 @@
-"""MXFP4 in plain torch. Nothing here reads a device tensor on the host."""
+"""MXFP4: two E2M1 codes a byte, the low nibble first, and one E8M0 scale byte for 32 values."""
 
+import math
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import MX_BLOCK
+from rtp_llm_mori.formats.base import Format, Matrix, MatrixShape
 
+MX_BLOCK_SIZE = 32
 E8M0_NAN = 255
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_MAX_EXPONENT = 2
+
+
+class Mxfp4(Format):
+    def matches(self, gate_up: Matrix, down: Matrix) -> bool:
+        return gate_up.values.dtype == torch.uint8
+
+    def shapes(self, shape: MatrixShape) -> dict[str, tuple[int, ...]]:
+        projections, rows, columns = shape
+        if rows % MX_BLOCK_SIZE or columns % MX_BLOCK_SIZE:
+            raise ValueError(f"MXFP4 needs sizes that are multiples of {MX_BLOCK_SIZE}, not {columns} and {rows}")
+        return {"values": (projections * rows, columns // 2), "scale": (projections * rows, columns // MX_BLOCK_SIZE)}
+
+    def validate(self, name: str, matrix: Matrix) -> Matrix:
+        scale = cast(Tensor, matrix.scale)
+        if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+            raise ValueError(f"{name}_scale is {scale.dtype}; MXFP4 scales are E8M0 bytes, as uint8")
+        scale = scale.view(torch.uint8)
+        if (scale == E8M0_NAN).any():
+            raise ValueError(f"{name}_scale holds NaN or an infinity; the checkpoint is damaged")
+        return Matrix(matrix.values, scale)
+
+    def dequantize(self, matrix: Matrix, projections: int, dtype: torch.dtype) -> Tensor:
+        exact = dtype if self.is_exact_in(dtype) else torch.float32
+        return dequantize_mxfp4(matrix.values, cast(Tensor, matrix.scale), exact).to(dtype)
+
+    def is_exact_in(self, dtype: torch.dtype) -> bool:
+        return dtype in (torch.bfloat16, torch.float32)
+
+    def random(self, shape: MatrixShape, generator: torch.Generator) -> Matrix:
+        codes, scale = (
+            torch.empty(it, dtype=torch.uint8, device=generator.device) for it in self.shapes(shape).values()
+        )
+        middle = 125 - round(math.log2(shape.columns) / 2)
+        return Matrix(
+            codes.random_(256, generator=generator), scale.random_(middle - 1, middle + 2, generator=generator)
+        )
+
+
+MXFP4 = Mxfp4("mxfp4", bits=4.25, tolerance=0.025)
 
 
 def quantize_mxfp4(values: Tensor, *, clip: bool = True) -> tuple[Tensor, Tensor]:
@@ -18,9 +60,9 @@ def quantize_mxfp4(values: Tensor, *, clip: bool = True) -> tuple[Tensor, Tensor
     A block that holds NaN or an infinity gets the NaN scale. The specification's scale clips a block's
     largest values by up to a quarter; without `clip` it is the smallest that clips none, as AITER's is.
     """
-    if values.shape[-1] % MX_BLOCK:
-        raise ValueError(f"MXFP4 needs a width that is a multiple of {MX_BLOCK}, not {values.shape[-1]}")
-    blocks = values.float().unflatten(-1, (-1, MX_BLOCK))
+    if values.shape[-1] % MX_BLOCK_SIZE:
+        raise ValueError(f"MXFP4 needs a width that is a multiple of {MX_BLOCK_SIZE}, not {values.shape[-1]}")
+    blocks = values.float().unflatten(-1, (-1, MX_BLOCK_SIZE))
     # float32 and E8M0 have the same bias, so the largest value's exponent field gives the scale.
     largest = blocks.abs().amax(-1).view(torch.int32)
     exponent = largest >> 23 & 0xFF
@@ -40,7 +82,7 @@ def dequantize_mxfp4(codes: Tensor, scale: Tensor, dtype: torch.dtype = torch.fl
     """Exact, for bfloat16 and wider."""
     pairs = _value_pairs(codes.device, dtype).index_select(0, codes.flatten().int()).view(dtype)
     factors = scale.view(torch.float8_e8m0fnu).to(dtype)
-    return pairs.view(*scale.shape, MX_BLOCK).mul_(factors.unsqueeze(-1)).flatten(-2)
+    return pairs.view(*scale.shape, MX_BLOCK_SIZE).mul_(factors.unsqueeze(-1)).flatten(-2)
 
 
 @cache

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, Format
+from rtp_llm_mori.formats import MXFP4, Quantization
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
 from rtp_llm_mori.kernels import quant_fp8, reduce, sort
 from rtp_llm_mori.kernels.gemm.heuristics import Tile, has_handoff
 from rtp_llm_mori.kernels.gemm.kernel import Gemm, GemmParams
-from rtp_llm_mori.kernels.gemm.repack import Matrix, Sizes
+from rtp_llm_mori.kernels.gemm.repack import PackedMatrix, Sizes
 from rtp_llm_mori.kernels.runtime.arch import Target
 from rtp_llm_mori.kernels.runtime.launch_plan import LaunchPlan
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -23,7 +24,7 @@ MAX_PLANS = 1024  # kept at a time; 16 ranks with a chunk of 4096 can make about
 
 class FusedMoeKernels:
     def __init__(
-        self, case: LayerSpec, target: Target, sizes: Sizes, gate_up: Matrix, down: Matrix, flags: Tensor
+        self, case: LayerSpec, target: Target, sizes: Sizes, gate_up: PackedMatrix, down: PackedMatrix, flags: Tensor
     ) -> None:
         self._case, self._target, self._flags, self._max_rows = case, target, flags, case.max_rows
         first = GemmParams(
@@ -33,9 +34,9 @@ class FusedMoeKernels:
             activation=case.activation.kind,
             limit=None if case.activation.limit == math.inf else case.activation.limit,
             alpha=case.activation.alpha,
-            decode=target.decode.value if case.format is Format.MXFP4 else None,
+            decode=target.decode.value if case.format == MXFP4 else None,
             fnuz=case.fp8_dtype == torch.float8_e4m3fnuz,
-            scale_per_token=case.format is Format.FP8_CHANNEL,
+            scale_per_token=case.activation_quantization is Quantization.FP8_TOKEN,
         )
         second = replace(first, n=sizes.outputs, k=sizes.inner, activation=None, limit=None, scale_per_token=False)
         self.gate_up, self.down = Gemm(case, target, first, gate_up), Gemm(case, target, second, down)
@@ -62,8 +63,8 @@ class FusedMoeKernels:
         handoff = has_handoff(target, case.format, routes.pairs, gate_up, down)
         inner = plan.scratch(routes.slots, self.gate_up.params.width, case.dtype)
         results = plan.scratch(routes.slots, self.down.params.width, case.dtype)
-        fp8, gathered = case.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL), True
-        block = None if self.gate_up.params.scale_per_token else FP8_BLOCK
+        fp8, gathered = isinstance(case.format, Fp8), True
+        block = None if self.gate_up.params.scale_per_token else FP8_BLOCK_SIZE
         if fp8 and gate_up.descriptors:
             # Descriptors cannot gather, so each pair gets a copy of its row. It lies where its result will.
             codes = replace(results, dtype=case.fp8_dtype, shape=(routes.slots, x.shape[1]), pitch=2 * results.pitch)

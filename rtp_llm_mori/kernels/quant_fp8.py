@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import FP8_BLOCK
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE
 from rtp_llm_mori.kernels import sort, tile_scheduler
 from rtp_llm_mori.kernels.gemm.heuristics import Tile
 from rtp_llm_mori.kernels.runtime import pdl
@@ -130,7 +130,7 @@ def quantize_to_pairs(
 
 def _shape(target: Target, width: int, block: int | None) -> tuple[int, int, int, dict[str, Any]]:
     """A block's width, the blocks in a row, the blocks that a program takes at a time, and the launch's options."""
-    block = block or max(FP8_BLOCK, triton.next_power_of_2(width))
+    block = block or max(FP8_BLOCK_SIZE, triton.next_power_of_2(width))
     options = {"num_warps": max(128, min(block // 32, 512)) // target.warp_size, **dict(target.options)}
     return block, cdiv(width, block), max(1, AT_A_TIME // block), options
 
@@ -178,7 +178,7 @@ def add_inner(
 ) -> tuple[Buffer, Buffer]:
     """Codes and scales of the rows between the GEMMs, the first of which used `tile`."""
     slots, width = x.shape
-    _, across, _, options = _shape(target, width, FP8_BLOCK)
+    _, across, _, options = _shape(target, width, FP8_BLOCK_SIZE)
     tokens, blocks = min(tile.block_m // 4, 8), 8
     codes, scales = plan.scratch(slots, width, dtype), plan.scratch(slots, across, torch.float32)
     launch = Launch(quantize_inner, (width, tokens, blocks, routes.bins, target.warp_size, target.hopper), **options)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 from rtp_llm_mori.kernels.quant_fp8 import aligned, magnitude, quantize_fp8
 from rtp_llm_mori.kernels.runtime.interpreter import narrow
 from rtp_llm_mori.kernels.runtime.launch import Launch
@@ -74,7 +75,7 @@ def _launch(kernel: Any, constants: tuple[int, ...], *specialised_on: object) ->
 def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous [R, H] to codes [R, H / 2] and scales [R, H / 32], each the smallest that clips nothing."""
     rows, width = x.shape
-    codes, scales = (x.new_empty(rows, width // share, dtype=torch.uint8) for share in (2, MX_BLOCK))
+    codes, scales = (x.new_empty(rows, width // share, dtype=torch.uint8) for share in (2, MX_BLOCK_SIZE))
     if rows:
         launch = _launch(pack_blocks, (TILE,), x.dtype, x.device)
         launch((cdiv(rows * width, TILE), 1, 1), aligned(x), codes, scales, scales.numel())
@@ -84,9 +85,9 @@ def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
 def expand(codes: Tensor, scales: Tensor, count: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The first `count` of at least one row, in `dtype`. The others are left unwritten."""
     rows, width = codes.shape
-    block = width if scales.shape[1] == 1 else FP8_BLOCK
+    block = width if scales.shape[1] == 1 else FP8_BLOCK_SIZE
     if codes.dtype == torch.uint8:
-        width, block = 2 * width, MX_BLOCK
+        width, block = 2 * width, MX_BLOCK_SIZE
     out = codes.new_empty(rows, width, dtype=dtype)
     launch = _launch(expand_rows, (width, block, TILE), codes.dtype, dtype, count is None, codes.device)
     launch((rows, cdiv(width, TILE), 1), aligned(codes), scales, count, out)

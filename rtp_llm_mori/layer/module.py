@@ -104,7 +104,7 @@ class FusedMoe(nn.Module):
 
     def extra_repr(self) -> str:
         local = self.case.placement.local
-        return f"{self.strategy}, {self.case.format.value} experts {local.start} to {local.stop - 1}"
+        return f"{self.strategy}, {self.case.format.name} experts {local.start} to {local.stop - 1}"
 
     def _in_step(self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor, refusal: ValueError | None) -> Tensor:
         if not refusal and x.shape[0] > (room := plan.tokens_per_rank * self._tp_size):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.formats.base import DENSE_FORMATS, Format
+from rtp_llm_mori.formats import DENSE_FORMATS, FORMATS_BY_NAME, MXFP4
 from rtp_llm_mori.measure.reference import RandomLayer
 
 
@@ -30,10 +30,10 @@ class Problem:
         if not (modules := experts_modules(model)):
             raise ValueError(f"{name} has no standard experts module; give the layer's shape by flags instead")
         options, dtype = model_fields(modules), model.config.dtype
-        format = format or (scheme.experts or DENSE_FORMATS[dtype]).value
-        if Format(format) not in DENSE_FORMATS.values():
+        format = format or (scheme.experts or DENSE_FORMATS[dtype]).name
+        if FORMATS_BY_NAME[format].quantized:
             options["activation_dtype"] = str(dtype).removeprefix("torch.")
-        options["fp4_activations"] = scheme.fp4_activations and Format(format) is Format.MXFP4
+        options["fp4_activations"] = scheme.fp4_activations and FORMATS_BY_NAME[format] == MXFP4
         return cls(options, format, any(module.has_bias for module in modules.values()), name)
 
     def __str__(self) -> str:
@@ -50,4 +50,4 @@ class Problem:
         return MoeConfig(**self.options)
 
     def layer(self, device: torch.device) -> RandomLayer:
-        return RandomLayer(self.config, Format(self.format), device, self.bias)
+        return RandomLayer(self.config, FORMATS_BY_NAME[self.format], device, self.bias)

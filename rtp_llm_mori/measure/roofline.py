@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.measure.routing import Share
 from rtp_llm_mori.measure.timer import Timer
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -38,8 +38,7 @@ def least_work(case: LayerSpec, weights: ExpertWeights, share: Share) -> tuple[i
 
 def matrix_speedup(case: LayerSpec) -> int:
     """Matrix units double their rate each time that both operands halve in width."""
-    if case.hardware.device.type != "cuda":
+    quantization = case.activation_quantization
+    if case.hardware.device.type != "cuda" or quantization is None:
         return 1
-    if case.format is Format.MXFP4:
-        return 4 if case.config.fp4_activations and case.hardware.arch == "gfx950" else 1
-    return 2 if case.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL) else 1
+    return 1 if quantization is Quantization.MXFP4 and case.hardware.arch != "gfx950" else 16 // quantization.bits

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from rtp_llm_mori.comm.coordinator import Coordinator
-from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows

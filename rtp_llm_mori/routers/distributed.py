@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.comm.coordinator import Coordinator
-from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.base import Handle, Router
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec

@@ -1,4 +1,4 @@
-"""The gate between an expert's two matrices."""
+"""The activation between an expert's two matrices."""
 
 import math
 from functools import partial
@@ -10,7 +10,8 @@ from torch import Tensor
 from rtp_llm_mori.config import MoeConfig
 
 GPT_OSS_LIMIT = 7.0
-_GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+_FUNCTIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+_GATED = (*_FUNCTIONS, "gpt_oss")
 
 
 class Activation(NamedTuple):
@@ -23,9 +24,15 @@ class Activation(NamedTuple):
         usual_limit = GPT_OSS_LIMIT if config.activation == "gpt_oss" else math.inf
         return cls(config.activation, config.swiglu_limit or usual_limit, config.swiglu_alpha)
 
-    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+    @property
+    def gated(self) -> bool:
+        """Whether the first matrix stacks a gate and an up projection."""
+        return self.kind in _GATED
+
+    def __call__(self, projected: Tensor) -> Tensor:
+        gate, up = projected.chunk(2, -1)
         if self.limit != math.inf:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         if self.kind == "gpt_oss":
             return (up + 1) * (gate * (gate * self.alpha).sigmoid())
-        return _GATES[self.kind](gate) * up  # type: ignore[operator]
+        return _FUNCTIONS[self.kind](gate) * up  # type: ignore[operator]

@@ -6,7 +6,8 @@ from functools import cached_property
 import torch
 
 from rtp_llm_mori.config import MoeConfig
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, Format, Quantization
+from rtp_llm_mori.formats.base import MatrixShape, expert_shapes
 from rtp_llm_mori.spec.activation import Activation
 from rtp_llm_mori.spec.placement import Placement
 
@@ -48,6 +49,17 @@ class LayerSpec:
     @cached_property
     def activation(self) -> Activation:
         return Activation.of(self.config)
+
+    @cached_property
+    def matrix_shapes(self) -> dict[str, MatrixShape]:
+        return expert_shapes(self.config.hidden_size, self.config.intermediate_size, self.activation.gated)
+
+    @property
+    def activation_quantization(self) -> Quantization | None:
+        """How the checkpoint lets an executor quantise activations. It need not."""
+        if self.format == MXFP4:
+            return Quantization.MXFP4 if self.config.fp4_activations else None
+        return {FP8_BLOCK.name: Quantization.FP8_BLOCK, FP8_CHANNEL.name: Quantization.FP8_TOKEN}.get(self.format.name)
 
     @property
     def max_rows(self) -> int:

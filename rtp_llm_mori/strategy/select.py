@@ -12,7 +12,7 @@ from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import FORMATS_BY_NAME, MXFP4, Format
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
@@ -38,9 +38,9 @@ EXECUTORS: tuple[type[Executor], ...] = (
 # What RTP-LLM calls a router on weights of these formats. The first row that fits counts.
 _MORI_NORMAL = (MoriEpIntranodeRouter, MoriEpInternodeRouter)
 NAMES: tuple[tuple[str, tuple[type[Router], ...], tuple[Format, ...]], ...] = (
-    ("MoriEpFp4Strategy", _MORI_NORMAL, (Format.MXFP4,)),
-    ("RocmEpNormalStrategy", _MORI_NORMAL, tuple(Format)),
-    ("RocmEpLowLatencyStrategy", (MoriEpLowLatencyRouter,), tuple(Format)),
+    ("MoriEpFp4Strategy", _MORI_NORMAL, (MXFP4,)),
+    ("RocmEpNormalStrategy", _MORI_NORMAL, tuple(FORMATS_BY_NAME.values())),
+    ("RocmEpLowLatencyStrategy", (MoriEpLowLatencyRouter,), tuple(FORMATS_BY_NAME.values())),
 )
 
 
@@ -145,7 +145,7 @@ def executor_verdicts(case: LayerSpec) -> dict[type[Executor], str | None]:
     verdicts = {executor: executor.declines(case) for executor in every if case.format in executor.formats}
     for executor in every:
         if all(executor.name != other.name for other in verdicts):
-            verdicts[executor] = f"{executor.name} does not run {case.format.value} weights."
+            verdicts[executor] = f"{executor.name} does not run {case.format.name} weights."
     return verdicts
 
 

@@ -64,7 +64,20 @@ class Entry:
         return _differences(self.versions, kernel_libraries())
 
 
-TUNING_FILE = StoredFormat("tuning file", 1, Entry)
+def _from_version_1(entry: Any) -> Any:
+    """Version 1 had other names for the fields of the Triton executor's tiles."""
+    names = {"tokens": "block_m", "outputs": "block_n", "depth": "block_k", "widths": "tail_sizes", "bands": "m_splits"}
+    match entry:
+        case {"executor": str(executor), "executor_settings": dict(tiles)} if executor.lower() == "triton":
+            for knob, tile in tiles.items():
+                if isinstance(tile, dict):
+                    if isinstance(tile.get("tokens_left"), bool):
+                        tile["swap_ab"] = not tile.pop("tokens_left")
+                    tiles[knob] = {names.get(name, name): value for name, value in tile.items()}
+    return entry
+
+
+TUNING_FILE = StoredFormat("tuning file", 2, Entry, [_from_version_1])
 
 
 def read_entries(path: str) -> list[Entry]:
@@ -82,7 +95,7 @@ def key_of(case: LayerSpec) -> dict[str, Any]:
         "arch": card.arch,
         "processors": card.num_sms,
         "ranks_per_node": list(case.ranks_per_node),
-        "format": case.format.value,
+        "format": case.format.name,
         "dtype": str(case.dtype).removeprefix("torch."),
         **{name: getattr(config, name) for name in (*SHAPE_FIELDS, "fp4_activations", "wire_format")},
     }

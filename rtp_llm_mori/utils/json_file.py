@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from functools import cache
@@ -23,6 +23,7 @@ class StoredFormat(Generic[T]):
     name: str
     version: int
     entry: type[T]
+    migrations: Sequence[Callable[[Any], Any]] = ()  # of an entry: from version 1 to 2, from 2 to 3, and so on
 
     def read(self, path: Path) -> list[T]:
         try:
@@ -43,13 +44,15 @@ class StoredFormat(Generic[T]):
     def _entries(self, content: Any) -> list[T]:
         if not isinstance(content, dict) or str(content.get("kind")).lower() != self.name:
             raise ValueError(f'it does not say "kind": "{self.name}"')
-        if (version := content.get("version")) != self.version:
-            raise ValueError(f"its version is {version!r}, and this release reads version {self.version}")
+        if type(version := content.get("version")) is not int or not 1 <= version <= self.version:
+            raise ValueError(f"its version is {version!r}, and this release reads up to version {self.version}")
         if not isinstance(content.get("entries"), list):
             raise ValueError('it has no list of "entries"')
         entries = []
         for number, entry in enumerate(content["entries"], 1):
             try:
+                for migrate in self.migrations[version - 1 :]:
+                    entry = migrate(entry)
                 entries.append(build(self.entry, entry))
             except ValueError as error:
                 raise ValueError(f"in entry {number}, {error}") from None

@@ -8,7 +8,7 @@ import torch
 
 from rtp_llm_mori import MoeConfig, factory
 from rtp_llm_mori.executors.aiter import experts
-from rtp_llm_mori.formats.base import Format, Quantization
+from rtp_llm_mori.formats import BF16, FORMATS_BY_NAME, Quantization
 from rtp_llm_mori.formats.fp8 import to_fnuz
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -35,7 +35,7 @@ class Bench:
         self.device, self.error_flags = device, ErrorFlags(device, self.config.expert_num)
         placement = Placement(self.config.expert_num, 3, 1)  # of 11 experts, 4 to 7
         self.limit = FP4_TOLERANCE if format == "mxfp4" else tolerance(format)
-        self.case = LayerSpec(self.config, factory.probe(device), placement, Format(format), torch.bfloat16)
+        self.case = LayerSpec(self.config, factory.probe(device), placement, FORMATS_BY_NAME[format], torch.bfloat16)
         self.weights = edit(shard(random_weights(self.config, format), placement.local, device))
         self.strategy = choose(self.case)
         self.executor = self.strategy.executor(self.case, self.weights, self.error_flags)
@@ -139,7 +139,7 @@ def quantised_rows(start):
             # On a GPU the wire multiplies by a reciprocal where the double divides, which tips a few FP8 ties.
             share = 2 if x.is_cuda and wire.quantization is not Quantization.MXFP4 else 4
             assert row_error(out, bench.run(x, weights, ids).float()) < bench.limit / share
-        assert (wire is None) == (bench.case.format is Format.BF16)
+        assert (wire is None) == (bench.case.format == BF16)
 
 
 @every_card

@@ -8,7 +8,7 @@ import torch
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS, RocmExpertsBf16, RocmExpertsFp4PerGroup, library
-from rtp_llm_mori.formats.base import Format, Quantization
+from rtp_llm_mori.formats import FORMATS_BY_NAME, Quantization
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.strategy.select import EXECUTORS, choose
@@ -40,7 +40,9 @@ def install(monkeypatch):
 
 def layer(format="bf16", arch="gfx950", dtype=torch.bfloat16, bias=False, ranks=8, rank=0, **fields):
     config = MoeConfig(**DEEPSEEK | fields)
-    return LayerSpec(config, pretend_card(arch), Placement(config.expert_num, ranks, rank), Format(format), dtype, bias)
+    return LayerSpec(
+        config, pretend_card(arch), Placement(config.expert_num, ranks, rank), FORMATS_BY_NAME[format], dtype, bias
+    )
 
 
 def refusal(case):

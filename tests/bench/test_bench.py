@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rtp_llm_mori.cli import bench
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import MXFP4
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.measure.roofline import Roofline, least_work
 from rtp_llm_mori.measure.routing import Share
@@ -89,7 +89,7 @@ def test_known_limits_keep_their_rows_and_get_no_other_timing(tmp_path):
 
 
 def test_the_roofline_counts_only_experts_in_use_and_rows_that_arrive():
-    layer = RandomLayer(small_config(), Format.MXFP4)
+    layer = RandomLayer(small_config(), MXFP4)
     case = LayerSpec(layer.config, probe(layer.device), Placement(5, 2, 1), layer.format, layer.dtype)
     share = Share.of(torch.tensor([[0, 1], [3, 2], [3, -1], [2, 0]]), case.placement)
     assert share == Share(rows=2, pairs=2, experts=1, busiest=2)

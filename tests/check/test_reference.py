@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from rtp_llm_mori import MoeConfig
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.measure.reference import RandomLayer, row_errors
 from tests.reference import reference, row_error
 
 CONFIG = MoeConfig(hidden_size=160, intermediate_size=192, expert_num=5, moe_k=3, activation="gpt_oss")
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", FORMATS_BY_NAME.values(), ids=str)
 def test_the_float32_answer_agrees_with_the_independent_one(format):
     layer = RandomLayer(CONFIG, format, bias=True)
     weights, batch = layer.weights(range(5)).checked(5, 160, 192), layer.batch(9)

@@ -9,7 +9,7 @@ import torch
 
 from rtp_llm_mori import MoeConfig
 from rtp_llm_mori.executors import triton as triton_executor
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.kernels.runtime.arch import target_of
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.spec.error_flags import ErrorFlags
@@ -49,13 +49,15 @@ class Layer:
     def __init__(self, device, format, *, arch="cpu", decode=None, ep_size=1, bias=False, edit=None, **fields):
         shape = {"hidden_size": 128, "intermediate_size": 128, "expert_num": 5, "moe_k": 3}
         self.config = config = MoeConfig(**shape | fields)
-        self.random = RandomLayer(config, Format(format), device, bias)
+        self.random = RandomLayer(config, FORMATS_BY_NAME[format], device, bias)
         placement = Placement(config.expert_num, ep_size, ep_size - 1)
         self.local, self.limit = placement.local, tolerance(format)
         self.weights = self.random.weights(self.local)
         self.weights = edit(self.weights) if edit else self.weights
         hardware = Hardware(device, arch, 1, arch) if device == CPU else probe(device)
-        self.case = LayerSpec(config, hardware, placement, Format(format), self.random.dtype, self.weights.has_bias)
+        self.case = LayerSpec(
+            config, hardware, placement, FORMATS_BY_NAME[format], self.random.dtype, self.weights.has_bias
+        )
         self.error_flags = ErrorFlags(device, config.expert_num)
         target = target_of(hardware.arch)
         with mock.patch.object(triton_executor, "target_of", lambda _: replace(target, decode=decode or target.decode)):

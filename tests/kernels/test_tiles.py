@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import BF16, FORMATS_BY_NAME, FP8_BLOCK, FP32
 from rtp_llm_mori.kernels.gemm import heuristics
 from rtp_llm_mori.kernels.gemm.repack import Sizes
 from rtp_llm_mori.kernels.runtime.arch import target_of
@@ -20,9 +20,9 @@ from tests.kernels.offline import SHAPES
 def test_any_shape_and_load_has_a_usable_default_and_alternatives(arch):
     target = target_of(arch)
     for format, (hidden, inner, experts), power in product(FORMATS, [*SHAPES, (32, 32, 0)], range(0, 22, 3)):
-        sizes = Sizes.of(Format(format), target.decode, hidden, inner)
+        sizes = Sizes.of(FORMATS_BY_NAME[format], target.decode, hidden, inner)
         problem = heuristics.GemmProblem(
-            target, 132, Format(format), experts, 2 * sizes.inner, sizes.inputs, sizes.panel, True
+            target, 132, FORMATS_BY_NAME[format], experts, 2 * sizes.inner, sizes.inputs, sizes.panel, True
         )
         offered = heuristics.candidates(problem, 2**power)
         assert offered[0] == heuristics.choose(problem, 2**power) and 4 <= len(offered) <= 34
@@ -30,7 +30,7 @@ def test_any_shape_and_load_has_a_usable_default_and_alternatives(arch):
 
 @pytest.mark.parametrize("pairs", [1, 2, 8])
 def test_a_few_long_rows_keep_many_bytes_in_flight(pairs):
-    mixtral_down = heuristics.GemmProblem(target_of("sm_90"), 132, Format.BF16, 4, 4096, 14336, 64, False)
+    mixtral_down = heuristics.GemmProblem(target_of("sm_90"), 132, BF16, 4, 4096, 14336, 64, False)
     tile = heuristics.choose(mixtral_down, pairs)
     assert tile.stages * tile.block_n * tile.block_k * 2 >= 64 * 1024
 
@@ -61,8 +61,8 @@ def test_it_says_why_it_declines(monkeypatch):
     case = replace(case, hardware=replace(case.hardware, device=torch.device("cuda"), arch="gfx90a"))
     assert TritonExperts.declines(case) is None
     assert "bfloat16 activations" in TritonExperts.declines(replace(case, dtype=torch.float16))
-    assert "float32" in TritonExperts.declines(replace(case, format=Format.FP32, dtype=torch.float32))
-    assert "gfx90a has no FP8" in TritonExperts.declines(replace(case, format=Format.FP8_BLOCK))
+    assert "float32" in TritonExperts.declines(replace(case, format=FP32, dtype=torch.float32))
+    assert "gfx90a has no FP8" in TritonExperts.declines(replace(case, format=FP8_BLOCK))
 
 
 def record_variants(monkeypatch, arch):

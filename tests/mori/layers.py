@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import MoeConfig
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import BF16
 from rtp_llm_mori.routers.mori.buffers import Buffers, Kernel
 from rtp_llm_mori.spec.layer_spec import Hardware, LayerSpec
 from rtp_llm_mori.spec.placement import Placement
@@ -19,7 +19,7 @@ def small_config(**fields):
 def small_case(ranks_per_node=(2,), arch="gfx942", num_sms=304, dtype=torch.bfloat16, device="cpu", **fields):
     config, hardware = small_config(**fields), Hardware(torch.device(device), arch, num_sms, arch)
     placement = Placement(config.expert_num, sum(ranks_per_node))
-    return LayerSpec(config, hardware, placement, Format.BF16, dtype, ranks_per_node=ranks_per_node)
+    return LayerSpec(config, hardware, placement, BF16, dtype, ranks_per_node=ranks_per_node)
 
 
 def small_buffers(ranks_per_node=(2,), wire=None, **fields):

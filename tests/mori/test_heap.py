@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.mori import heap
 from rtp_llm_mori.routers.mori.buffers import MIB
 from rtp_llm_mori.utils.errors import PeerError

@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
 from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.formats import fp8, mxfp4
-from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.formats import Quantization, fp8, mxfp4
 from rtp_llm_mori.routers.mori import expert_ids
 from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
 from rtp_llm_mori.spec.layer_spec import probe

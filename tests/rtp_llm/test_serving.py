@@ -30,7 +30,7 @@ def _formats(scenario):
     errors = [manager.run(5 + dist.get_rank(), model) for model in models]
     cases = [manager.layers(model)[0].case for model in models]
     manager.stop()
-    return errors, [(case.format.value, case.config.fp4_activations) for case in cases]
+    return errors, [(case.format.name, case.config.fp4_activations) for case in cases]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from rtp_llm_mori import from_pretrained
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import FP8_BLOCK, FP8_CHANNEL, FP32, MXFP4
 from rtp_llm_mori.hosts.transformers.quant_config import Scheme
 from tests.transformers_host.checkpoints import (
     assert_same_logits,
@@ -24,15 +24,15 @@ SEVERAL_BLOCKS = {"hidden_size": 160, "moe_intermediate_size": 192, "intermediat
 @pytest.mark.parametrize(
     ("family", "layout", "format"),
     [
-        ("deepseek_v3", "fp8_block", Format.FP8_BLOCK),
-        ("qwen3_moe", "fp8_block", Format.FP8_BLOCK),
-        ("qwen3_5_moe_text", "fp8_block", Format.FP8_BLOCK),
-        ("deepseek_v3", "quark_fp8_channel", Format.FP8_CHANNEL),
-        ("mixtral", "quark_fp8_static", Format.FP8_CHANNEL),
-        ("deepseek_v3", "quark_mxfp4", Format.MXFP4),
-        ("qwen3_5_moe_text", "quark_mxfp4", Format.MXFP4),
-        ("gpt_oss", "gpt_oss_mxfp4", Format.MXFP4),
-        ("gpt_oss", "quark_gpt_oss", Format.MXFP4),
+        ("deepseek_v3", "fp8_block", FP8_BLOCK),
+        ("qwen3_moe", "fp8_block", FP8_BLOCK),
+        ("qwen3_5_moe_text", "fp8_block", FP8_BLOCK),
+        ("deepseek_v3", "quark_fp8_channel", FP8_CHANNEL),
+        ("mixtral", "quark_fp8_static", FP8_CHANNEL),
+        ("deepseek_v3", "quark_mxfp4", MXFP4),
+        ("qwen3_5_moe_text", "quark_mxfp4", MXFP4),
+        ("gpt_oss", "gpt_oss_mxfp4", MXFP4),
+        ("gpt_oss", "quark_gpt_oss", MXFP4),
     ],
 )
 def test_experts_stay_packed_and_dense_layers_keep_their_scales(tmp_path, family, layout, format):
@@ -61,7 +61,7 @@ def test_a_layer_that_the_writer_excluded_stays_unquantised(tmp_path):
     kept = {name: tensor for name, tensor in read_tensors(packed).items() if ".layers.1." in name}
     write_tensors(packed, read_tensors(plain) | kept)
     model = from_pretrained(packed, device="cpu")
-    assert [layer.case.format for layer in model.moe_factory.layers] == [Format.FP32, Format.MXFP4]
+    assert [layer.case.format for layer in model.moe_factory.layers] == [FP32, MXFP4]
     assert_same_logits(model, stock_model(plain))
 
 
@@ -75,10 +75,10 @@ def test_quantize_rounds_the_experts_and_nothing_else(tmp_path, family):
 @pytest.mark.parametrize(
     ("section", "format"),
     [
-        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, Format.FP8_BLOCK),
-        ({"quant_method": "fp8", "weight_block_size": None}, Format.FP8_CHANNEL),
-        (quark(quark_fp8("per_channel"), None), Format.FP8_CHANNEL),
-        (quark(quark_fp8("per_block"), None), Format.FP8_BLOCK),
+        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, FP8_BLOCK),
+        ({"quant_method": "fp8", "weight_block_size": None}, FP8_CHANNEL),
+        (quark(quark_fp8("per_channel"), None), FP8_CHANNEL),
+        (quark(quark_fp8("per_block"), None), FP8_BLOCK),
     ],
 )
 def test_the_config_alone_tells_the_kinds_of_fp8_apart(section, format):

@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory
+from rtp_llm_mori.kernels.gemm.heuristics import Tile
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.strategy.tuned import fastest
 from rtp_llm_mori.strategy.tuning_file import TUNING_FILE, read_entries
@@ -95,7 +96,7 @@ def document(**changes):
         ("", "Expecting value"),
         (document()[:200], "line 1 column"),
         ("[]", 'does not say "kind"'),
-        ('{"kind": "tuning file", "version": 2}', "its version is 2"),
+        ('{"kind": "tuning file", "version": 3}', "its version is 3"),
         ('{"kind": "tuning file", "version": 1, "entries": [{}]}', "in entry 1, Entry lacks key"),
         (document(tokens=0), "tokens is 0"),
         (document(tokens="8"), "tokens is '8'"),
@@ -143,3 +144,16 @@ def test_reading_writes_nothing(tmp_path):
 def test_another_strategy_must_be_right_and_clearly_faster_at_the_same_buckets(others, wins):
     entries = [ENTRY, *(replace(PLAIN, **changes) for changes in others)]
     assert fastest(entries, [ENTRY.pair, PLAIN.pair]) == (PLAIN if wins else ENTRY).pair
+
+
+def test_version_1_tiles_keep_their_meaning(tmp_path):
+    tile = {"tokens": 128, "outputs": 64, "depth": 256, "warps": 4, "stages": 3, "widths": 2, "bands": 1}
+    tile |= {"tokens_left": True, "descriptors": False, "persistent": False, "registers": 168}
+    content = json.loads(VERSION_1.read_text())
+    content["entries"][0] |= {"executor": "triton", "executor_settings": {"gate_up": tile, "down": {"depth": 128}}}
+    (path := tmp_path / "tuning.json").write_text(json.dumps(content))
+    (entry,) = read_entries(str(path))
+    expected = Tile(128, 64, 256, 4, 3, tail_sizes=2, swap_ab=False, registers=168)
+    assert entry.executor_settings == {"gate_up": asdict(expected), "down": {"block_k": 128}}
+    TUNING_FILE.write(path, [entry])
+    assert read_entries(str(path)) == [entry]

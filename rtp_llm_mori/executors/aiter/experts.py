@@ -12,7 +12,8 @@ from rtp_llm_mori.executors.aiter.kernel_table import KernelTable
 from rtp_llm_mori.executors.aiter.layout import repack
 from rtp_llm_mori.executors.aiter.library import load, why_unusable
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.formats.base import MX_BLOCK, Format, Quantization
+from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, MXFP4, Quantization
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import ID_DTYPES, Rows
@@ -72,8 +73,8 @@ class RocmExperts(Executor):
         routes = 8 * (pairs + sorted_pairs) + 4 * rows * (case.placement.most_per_rank + 1)
         tokens = 4 * rows * config.hidden_size  # their quantised copy, and the result
         activations = 4 * pairs * inner
-        if case.format is Format.MXFP4:  # some of its kernels work in sorted order, and keep each slot's result
-            activations += sorted_pairs * (inner + config.hidden_size // MX_BLOCK) + 2 * pairs * config.hidden_size
+        if case.format == MXFP4:  # some of its kernels work in sorted order, and keep each slot's result
+            activations += sorted_pairs * (inner + config.hidden_size // MX_BLOCK_SIZE) + 2 * pairs * config.hidden_size
         return routes + tokens + activations
 
     def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
@@ -124,7 +125,7 @@ class RocmExperts(Executor):
         if config.hidden_size % HIDDEN_MULTIPLE:
             return f"It needs a hidden_size that is a multiple of {HIDDEN_MULTIPLE}, not {config.hidden_size}."
         stored = case.placement.most_per_rank * 2 * cls._inner(case) * config.hidden_size
-        if stored // (2 if case.format is Format.MXFP4 else 1) >= ADDRESSABLE:
+        if stored // (2 if case.format == MXFP4 else 1) >= ADDRESSABLE:
             return "A rank's gate_up weights are too large for AITER's 32-bit offsets; use more ranks."
         return None
 
@@ -135,7 +136,7 @@ class RocmExperts(Executor):
 
     @classmethod
     def _kernel_table(cls, case: LayerSpec) -> KernelTable:
-        dtypes = {Format.BF16: torch.bfloat16, Format.MXFP4: torch.float4_e2m1fn_x2}
+        dtypes = {BF16: torch.bfloat16, MXFP4: torch.float4_e2m1fn_x2}
         return KernelTable.of(case, cls._inner(case), cls.quant_type, dtypes.get(case.format, case.fp8_dtype))
 
     @classmethod
@@ -150,13 +151,13 @@ class RocmExperts(Executor):
 
 
 class RocmExpertsBf16(RocmExperts):
-    formats = (Format.BF16,)
+    formats = (BF16,)
     quant_type = "No"
     inner_multiple = 128
 
 
 class RocmExpertsFp8PerChannel(RocmExperts):
-    formats = (Format.FP8_CHANNEL,)
+    formats = (FP8_CHANNEL,)
     quant_type = "per_Token"
     inner_multiple = 256
 
@@ -166,7 +167,7 @@ class RocmExpertsFp8PerChannel(RocmExperts):
 
 
 class RocmExpertsFp8PerBlock(RocmExperts):
-    formats = (Format.FP8_BLOCK,)
+    formats = (FP8_BLOCK,)
     quant_type = "per_1x128"
     inner_multiple = 128
 
@@ -181,7 +182,7 @@ class RocmExpertsFp8PerBlock(RocmExperts):
 class RocmExpertsFp4PerGroup(RocmExperts):
     """MXFP4 weights and MXFP4 activations."""
 
-    formats = (Format.MXFP4,)
+    formats = (MXFP4,)
     architectures = ("gfx950",)
     quant_type = "per_1x32"
     inner_multiple = 256

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.executors.aiter.library import load
-from rtp_llm_mori.formats.base import FP8_DTYPES, Format
-from rtp_llm_mori.formats.fp8 import to_encoding
+from rtp_llm_mori.formats import FP8_CHANNEL, MXFP4
+from rtp_llm_mori.formats.fp8 import FP8_DTYPES, to_encoding
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 
 _E8M0_ONE = 127
@@ -20,11 +20,11 @@ def repack(
         values, scale = to_encoding(values, scale, case.fp8_dtype)
     if inner != size:
         values = _padded(values.view(torch.uint8), size, inner, gated, 0).view(values.dtype)
-        if scale is not None and case.format is Format.MXFP4:
+        if scale is not None and case.format == MXFP4:
             scale = _padded(scale, size, inner, gated, _E8M0_ONE)
-        elif scale is not None and case.format is Format.FP8_CHANNEL and gated:
+        elif scale is not None and case.format == FP8_CHANNEL and gated:
             scale = _padded(scale, size, inner, gated, 1)
-    if scale is not None and case.format is Format.MXFP4:
+    if scale is not None and case.format == MXFP4:
         values = values.view(torch.float4_e2m1fn_x2)  # AITER chooses its kernels by dtype
         scale = aiter.e8m0_shuffle(scale.flatten(0, 1)).view(torch.float8_e8m0fnu)
     elif scale is not None:

@@ -10,7 +10,9 @@ import torch
 from rtp_llm.utils.model_weight import W
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Format
+from rtp_llm_mori.formats import FP8_BLOCK
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 from rtp_llm_mori.utils.intmath import cdiv
 from rtp_llm_mori.weights import ExpertWeights
 
@@ -31,9 +33,11 @@ def take_weights(layer: dict[str, Tensor]) -> ExpertWeights:
     gate_up, gate_up_scale = _take_matrix(layer, W.moe_w1, W.moe_s1)
     down, down_scale = _take_matrix(layer, W.moe_w2, W.moe_s2)
     weights = ExpertWeights(gate_up, down, gate_up_scale, down_scale)
-    if weights.format is Format.FP8_BLOCK and down.shape[2] % FP8_BLOCK:
+    if weights.format == FP8_BLOCK and down.shape[2] % FP8_BLOCK_SIZE:
         # When the host quantises at load time, a block then holds both gate and up rows.
-        raise ValueError(f"FP8_PER_BLOCK needs experts whose width is a multiple of {FP8_BLOCK}, not {down.shape[2]}")
+        raise ValueError(
+            f"FP8_PER_BLOCK needs experts whose width is a multiple of {FP8_BLOCK_SIZE}, not {down.shape[2]}"
+        )
     return weights
 
 
@@ -43,7 +47,7 @@ def _take_matrix(layer: dict[str, Tensor], key: str, scale_key: str) -> tuple[Te
     # The host's layer still reads the number of experts here. Its weight updates fail on this shape, as they must.
     layer[key] = values.new_empty(experts, 0, 0)
     if scale is not None and values.dtype == torch.uint8:
-        blocks = 2 * columns // MX_BLOCK
+        blocks = 2 * columns // MX_BLOCK_SIZE
         scale = _unshuffled_scale(scale, experts * rows, blocks).reshape(experts, rows, blocks)
     return values, scale
 

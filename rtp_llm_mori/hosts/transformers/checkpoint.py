@@ -12,7 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, FP8_DTYPES, MX_BLOCK
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, FP8_DTYPES
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 
 # Calibrated scales of activations and of the KV cache. The former are computed for each token here,
 # and the latter stays unquantised, so both are at least as precise as the checkpoint expects.
@@ -48,18 +49,18 @@ class Stored:
         if values.dtype in FP8_DTYPES and scale.is_floating_point() and values.dim() == 2:
             values, scale = (part.t() if transposed else part for part in (values, scale.float()))
             rows, columns = values.shape
-            blocks = (ceil(rows / FP8_BLOCK), ceil(columns / FP8_BLOCK))
+            blocks = (ceil(rows / FP8_BLOCK_SIZE), ceil(columns / FP8_BLOCK_SIZE))
             if scale.shape in ((), (1,), (rows,), (rows, 1)):
                 return Matrix(values, scale.reshape(-1, 1).expand(rows, 1))
             if scale.shape in (blocks, (1, 1)):
                 return Matrix(values, scale.expand(blocks))
         elif values.dtype in _FP4_PAIRS and scale.dtype in _E8M0 and scale.dim() == 2:
             values = values.view(torch.uint8).flatten(1)
-            if values.shape == (len(scale), scale.shape[1] * MX_BLOCK // 2):
+            if values.shape == (len(scale), scale.shape[1] * MX_BLOCK_SIZE // 2):
                 return Matrix(values, scale.view(torch.uint8))
         raise ValueError(
             f"{self.name} is {self.dtype} {list(self.shape)} with {self.scale.dtype} scales {list(self.scale.shape)}; "
-            f"that is neither MXFP4 nor FP8 (E4M3) scaled by tensor, row or {FP8_BLOCK} x {FP8_BLOCK} block"
+            f"that is neither MXFP4 nor FP8 (E4M3) scaled by tensor, row or {FP8_BLOCK_SIZE} x {FP8_BLOCK_SIZE} block"
         )
 
 

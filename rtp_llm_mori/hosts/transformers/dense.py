@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
-from rtp_llm_mori.formats.base import FP8_BLOCK
-from rtp_llm_mori.formats.fp8 import dequantize_fp8
-from rtp_llm_mori.formats.mxfp4 import dequantize_mxfp4
+from rtp_llm_mori.formats import Matrix, format_of
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE
 from rtp_llm_mori.hosts.transformers.checkpoint import Stored, some
 
 
@@ -36,11 +35,14 @@ class _Unread:
 
 def _expand(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """A strip of rows at a time, so that the float32 scratch stays small."""
-    dequantize, per_byte = (dequantize_mxfp4, 2) if codes.dtype == torch.uint8 else (dequantize_fp8, 1)
-    expanded = codes.new_empty(len(codes), codes.shape[1] * per_byte, dtype=dtype)
-    scales = scale.split(FP8_BLOCK if len(scale) == len(codes) else 1)
-    for strip, its_codes, its_scale in zip(expanded.split(FP8_BLOCK), codes.split(FP8_BLOCK), scales, strict=True):
-        strip.copy_(dequantize(its_codes, its_scale))
+    stacked = Matrix(codes[None], scale[None])
+    format = format_of(stacked, stacked)
+    expanded = codes.new_empty(len(codes), codes.shape[1] * round(8 * codes.itemsize / format.bits), dtype=dtype)
+    scales = scale.split(FP8_BLOCK_SIZE if len(scale) == len(codes) else 1)
+    for strip, its_codes, its_scale in zip(
+        expanded.split(FP8_BLOCK_SIZE), codes.split(FP8_BLOCK_SIZE), scales, strict=True
+    ):
+        strip.copy_(format.dequantize(Matrix(its_codes, its_scale), 1, torch.float32))
     return expanded
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, FP8_DTYPES
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, FP8_DTYPES
 from rtp_llm_mori.formats.mxfp4 import quantize_mxfp4
 from rtp_llm_mori.hosts.transformers.checkpoint import Matrix, Stored, some
 from rtp_llm_mori.weights import ExpertWeights
@@ -97,7 +97,7 @@ class StoredExperts:
         interleaved = "Interleave" in conversions or not self.module.is_concatenated
         values, scale = matrix
         in_blocks = values.dtype in FP8_DTYPES and scale is not None and len(scale) != len(values)
-        if in_blocks and (interleaved or len(values) // 2 % FP8_BLOCK):
+        if in_blocks and (interleaved or len(values) // 2 % FP8_BLOCK_SIZE):
             raise ValueError(f"the FP8 blocks of {stored.name} mix gate and up rows; use a checkpoint that parts them")
         return Matrix(_gate_first(values), None if scale is None else _gate_first(scale)) if interleaved else matrix
 

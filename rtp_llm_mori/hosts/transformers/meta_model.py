@@ -12,7 +12,7 @@ from transformers import (
     __version__,
 )
 
-from rtp_llm_mori.formats.base import DENSE_FORMATS
+from rtp_llm_mori.formats import DENSE_FORMATS
 from rtp_llm_mori.hosts.transformers.hub import CONFIG, GENERATION_CONFIG, Source
 from rtp_llm_mori.hosts.transformers.quant_config import Scheme
 from rtp_llm_mori.utils.errors import describe

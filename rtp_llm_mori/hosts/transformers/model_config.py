@@ -76,7 +76,7 @@ def _gate_fields(module: Any) -> dict[str, Any]:
     expected = theirs(gate, up)
     for kind in next(option for option in MoeConfig.options() if option.name == "activation").choices:
         fields = {"activation": kind, "swiglu_limit": 0.0 if limit == math.inf else limit, "swiglu_alpha": alpha}
-        ours = Activation.of(MoeConfig(**fields))(gate, up)
+        ours = Activation.of(MoeConfig(**fields))(torch.cat([gate, up], -1))
         if ((ours - expected).abs() <= 1e-5 * (expected.abs() + up.abs().clamp(max=limit))).all():
             return fields
     function = type(module.act_fn).__name__ if hasattr(module, "act_fn") else "its own function"

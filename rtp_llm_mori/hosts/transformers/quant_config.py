@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Format
+from rtp_llm_mori.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, Format
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 
-_BLOCK = [FP8_BLOCK, FP8_BLOCK]
+_BLOCK = [FP8_BLOCK_SIZE, FP8_BLOCK_SIZE]
 _ROUTED_EXPERTS = re.compile(r"(?<!shared_)experts")
 _USUAL_EXPERT = "model.layers.0.mlp.experts.0.down_proj"
 
@@ -21,11 +23,11 @@ class Scheme:
 
     @property
     def is_fp8(self) -> bool:
-        return self.experts in (Format.FP8_BLOCK, Format.FP8_CHANNEL)
+        return isinstance(self.experts, Fp8)
 
     @property
     def fp4_activations(self) -> bool:
-        return self.experts is self.activations is Format.MXFP4
+        return self.experts == self.activations == MXFP4
 
     @classmethod
     def of(cls, section: Any) -> "Scheme":
@@ -33,7 +35,7 @@ class Scheme:
             return cls()
         method = _word(section, "quant_method") if isinstance(section, dict) else section
         if method == "mxfp4":
-            return cls(Format.MXFP4)
+            return cls(MXFP4)
         if method == "fp8":
             return _fp8(section)
         if method == "quark":
@@ -55,7 +57,7 @@ def _fp8(section: dict[str, Any]) -> Scheme:
     _require(section, "fmt", "e4m3")
     _require(section, "activation_scheme", "dynamic", "static")
     _require(section, "weight_block_size", str(_BLOCK))
-    format = Format.FP8_BLOCK if section.get("weight_block_size") else Format.FP8_CHANNEL
+    format = FP8_BLOCK if section.get("weight_block_size") else FP8_CHANNEL
     return Scheme(format, format)
 
 
@@ -90,10 +92,10 @@ def _quark_format(spec: Any) -> Format | None:
         raise ValueError(f"the checkpoint is quantised in stages ({stages}); use one in MXFP4 or FP8")
     _require(spec, "dtype", "fp8_e4m3", "fp4")
     if _word(spec, "dtype") == "fp4":
-        _require(spec, "group_size", str(MX_BLOCK))
+        _require(spec, "group_size", str(MX_BLOCK_SIZE))
         _require(spec, "scale_format", "e8m0")
-        return Format.MXFP4
+        return MXFP4
     if not spec.get("is_dynamic"):
         _require(spec, "qscheme", "per_tensor", "per_channel", "per_block")
         _require(spec, "block_size", str(_BLOCK))
-    return Format.FP8_BLOCK if _word(spec, "qscheme") == "per_block" else Format.FP8_CHANNEL
+    return FP8_BLOCK if _word(spec, "qscheme") == "per_block" else FP8_CHANNEL

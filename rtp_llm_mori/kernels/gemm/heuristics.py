@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import MXFP4, Format
+from rtp_llm_mori.formats.fp8 import Fp8
 from rtp_llm_mori.kernels.gemm.repack import TALLEST_TILE
 from rtp_llm_mori.kernels.runtime.arch import Decode, Target
 
@@ -38,7 +39,7 @@ class GemmProblem(NamedTuple):
 
     @property
     def fp8(self) -> bool:
-        return self.format in (Format.FP8_BLOCK, Format.FP8_CHANNEL)
+        return isinstance(self.format, Fp8)
 
 
 TileTable = list[tuple[float, Tile]]  # tiles from the narrowest up, each with the most pairs an expert that it suits
@@ -61,12 +62,7 @@ def choose(problem: GemmProblem, pairs: int) -> Tile:
     while block_k > problem.panel and -problem.k % block_k > problem.k / 14:  # the last step is padded
         block_k //= 2
     tile = replace(tile, block_k=block_k)
-    if (
-        problem.target.hopper
-        and problem.format is not Format.MXFP4
-        and programs(tile) <= 1
-        and problem.k >= 32 * block_k
-    ):
+    if problem.target.hopper and problem.format != MXFP4 and programs(tile) <= 1 and problem.k >= 32 * block_k:
         # A long program with an SM to itself must keep enough bytes in flight alone.
         tile = replace(
             tile, stages=min(8, int(196 * 1024 // _step_bytes(problem, tile)) - tile.persistent), registers=0
@@ -77,14 +73,14 @@ def choose(problem: GemmProblem, pairs: int) -> Tile:
 def has_handoff(target: Target, format: Format, pairs: int, gate_up: Tile, down: Tile) -> bool:
     """Whether the down GEMM starts on each expert as soon as its rows are there."""
     # A few tiles that are bound by memory end together anyway.
-    worthwhile = format is Format.MXFP4 or pairs >= 16
+    worthwhile = format == MXFP4 or pairs >= 16
     return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
 
 
 def _tile_table(problem: GemmProblem, rows: float) -> TileTable:
     if not problem.target.hopper:
         return _portable(problem)
-    if problem.format is Format.MXFP4:
+    if problem.format == MXFP4:
         return _hopper_mxfp4(problem, rows)
     return _hopper_fp8(problem, rows) if problem.fp8 else _hopper_dense(problem, rows)
 
@@ -135,7 +131,7 @@ def _hopper_mxfp4(problem: GemmProblem, rows: float) -> TileTable:
 
 def _portable(problem: GemmProblem) -> TileTable:
     """For AMD, from the compiled code's registers and LDS. They also fit other NVIDIA cards."""
-    if problem.format is Format.MXFP4:
+    if problem.format == MXFP4:
         # Each warp decodes 16 rows or more of its own, so that decoded weights stay in its registers.
         return [
             (8, Tile(16, 64, 256, 4, 2)),
@@ -153,7 +149,7 @@ def _portable(problem: GemmProblem) -> TileTable:
 
 def _step_bytes(problem: GemmProblem, tile: Tile) -> float:
     token_bytes = 1 if problem.fp8 else 2
-    weight_bytes = 17 / 32 if problem.format is Format.MXFP4 else token_bytes
+    weight_bytes = problem.format.bits / 8
     return tile.block_k * (tile.block_m * token_bytes + tile.block_n * weight_bytes)
 
 
@@ -165,7 +161,7 @@ def _shared_bytes(problem: GemmProblem, tile: Tile) -> float:
 
 def refusal(problem: GemmProblem, tile: Tile) -> str | None:
     """Why this tile cannot be launched, if it cannot."""
-    target, mxfp4 = problem.target, problem.format is Format.MXFP4
+    target, mxfp4 = problem.target, problem.format == MXFP4
     if not all(size > 0 and not size & (size - 1) for size in (tile.block_m, tile.block_n, tile.block_k, tile.warps)):
         return "block_m, block_n, block_k and warps must be powers of two"
     if not (tile.warps <= 8 and 2 <= tile.stages <= 8 and 1 <= tile.tail_sizes <= 3 and 1 <= tile.m_splits <= 2):

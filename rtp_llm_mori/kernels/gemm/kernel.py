@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from rtp_llm_mori.kernels import sort, tile_scheduler
 from rtp_llm_mori.kernels.gemm import epilogue, mainloop
 from rtp_llm_mori.kernels.gemm.heuristics import Tile
-from rtp_llm_mori.kernels.gemm.repack import Matrix
+from rtp_llm_mori.kernels.gemm.repack import PackedMatrix
 from rtp_llm_mori.kernels.runtime import pdl
 from rtp_llm_mori.kernels.runtime.arch import Target
 from rtp_llm_mori.kernels.runtime.interpreter import narrow
@@ -159,7 +159,7 @@ def grouped_gemm(
 class Gemm:
     """Multiplies by one repacked matrix, with any tile."""
 
-    def __init__(self, case: LayerSpec, target: Target, params: GemmParams, matrix: Matrix) -> None:
+    def __init__(self, case: LayerSpec, target: Target, params: GemmParams, matrix: PackedMatrix) -> None:
         self.params, self._target, self._matrix, self._num_sms = params, target, matrix, case.hardware.num_sms
 
     def add(

@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, FP8_DTYPES, MX_BLOCK, Format
+from rtp_llm_mori.formats import FP8_CHANNEL, MXFP4, Format
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, FP8_DTYPES, Fp8
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 from rtp_llm_mori.kernels.runtime.arch import Decode
 from rtp_llm_mori.utils.intmath import round_up
 
@@ -31,12 +33,12 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, format: Format, decode: Decode, hidden: int, intermediate: int) -> "Sizes":
-        wide = format in (Format.FP8_BLOCK, Format.FP8_CHANNEL) or (format is Format.MXFP4 and decode is Decode.FP8)
-        panel = FP8_BLOCK if wide else 64
+        wide = isinstance(format, Fp8) or (format == MXFP4 and decode is Decode.FP8)
+        panel = FP8_BLOCK_SIZE if wide else 64
         return cls(panel, round_up(hidden, panel), round_up(intermediate, panel), round_up(hidden, 2 * RUN))
 
 
-class Matrix(NamedTuple):
+class PackedMatrix(NamedTuple):
     values: Tensor  # [L * panels * N + TALLEST_TILE, a panel's elements]
     block_scale: Tensor | None  # MXFP4: laid out like the values; FP8: [L, N / 256, panels, 2]
     row_scale: Tensor | None  # [L, N] float32
@@ -45,23 +47,23 @@ class Matrix(NamedTuple):
 
 def pack(
     values: Tensor, scale: Tensor | None, bias: Tensor | None, format: Format, decode: Decode, sizes: Sizes, gated: bool
-) -> Matrix:
+) -> PackedMatrix:
     """Repack the gate/up matrix or the down matrix, as checkpoints store them."""
     arrange = partial(_arrange_rows, gated=gated, rows=2 * sizes.inner if gated else sizes.outputs)
     bias = None if bias is None else arrange(bias.float()).clone()
-    if scale is not None and format is Format.MXFP4:
-        return Matrix(*_pack_mxfp4(values, scale, arrange, decode, sizes.panel), bias)
+    if scale is not None and format == MXFP4:
+        return PackedMatrix(*_pack_mxfp4(values, scale, arrange, decode, sizes.panel), bias)
     bits = values.view(torch.uint8) if values.dtype in FP8_DTYPES else values
     packed = _stack(lambda expert: _panels(arrange(expert), sizes.panel), bits).view(values.dtype)
     if scale is None:
-        return Matrix(packed, None, None, bias)
-    if format is Format.FP8_CHANNEL:
-        return Matrix(packed, None, arrange(scale[..., 0]).clone(), bias)
+        return PackedMatrix(packed, None, None, bias)
+    if format == FP8_CHANNEL:
+        return PackedMatrix(packed, None, arrange(scale[..., 0]).clone(), bias)
     # Every 256 repacked rows have two scales: for gate and up, or for the first and second 128.
     if gated:
-        return Matrix(packed, torch.stack(scale.chunk(2, 1), -1), None, bias)
+        return PackedMatrix(packed, torch.stack(scale.chunk(2, 1), -1), None, bias)
     scale = _pad(scale, 1, round_up(scale.shape[1], 2))
-    return Matrix(packed, torch.stack([scale[:, ::2], scale[:, 1::2]], -1), None, bias)
+    return PackedMatrix(packed, torch.stack([scale[:, ::2], scale[:, 1::2]], -1), None, bias)
 
 
 def _pad(part: Tensor, dim: int, size: int) -> Tensor:
@@ -111,7 +113,7 @@ def _pack_mxfp4(
         return (_bf16_words if decode is Decode.BF16 else _fp8_words)(codes).reshape(len(packed), -1)
 
     def scales(expert: Tensor) -> Tensor:
-        packed = _panels(arrange(expert), panel // MX_BLOCK)
+        packed = _panels(arrange(expert), panel // MX_BLOCK_SIZE)
         return _bf16_scales(packed) if decode is Decode.BF16 else packed
 
     row_scale = arrange((excess[..., 0].int() + 127 << 23).view(torch.float32)) if excess.any() else None

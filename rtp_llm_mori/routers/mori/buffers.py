@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rtp_llm_mori.formats.base import FP8_BLOCK, MX_BLOCK, Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.utils.intmath import cdiv, round_up
 
@@ -58,13 +58,9 @@ class Buffers:
     @property
     def scales(self) -> tuple[int, int]:
         """How many a token has, and the bytes in each."""
-        hidden = self.case.config.hidden_size
-        return {
-            None: (0, 0),
-            Quantization.FP8_TOKEN: (1, 4),
-            Quantization.FP8_BLOCK: (cdiv(hidden, FP8_BLOCK), 4),
-            Quantization.MXFP4: (hidden // MX_BLOCK, 1),
-        }[self.wire]
+        if self.wire is None:
+            return 0, 0
+        return self.wire.scales_per_row(self.case.config.hidden_size), self.wire.scale_dtype.itemsize
 
     @property
     def heap_bytes(self) -> int:

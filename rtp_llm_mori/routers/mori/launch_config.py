@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 
-from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.mori.buffers import Buffers, Kernel
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.utils.intmath import cdiv

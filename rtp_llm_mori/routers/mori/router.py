@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.comm.coordinator import Coordinator
-from rtp_llm_mori.formats.base import Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.base import Handle, Router
 from rtp_llm_mori.routers.mori import launch_config
 from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers, Kernel

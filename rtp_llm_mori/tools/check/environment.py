@@ -34,9 +34,9 @@ class Verdicts:
     def of(cls, case: LayerSpec) -> "Verdicts":
         parts = _said(case, "router", router_verdicts) | _said(case, "executor", executor_verdicts)
         try:
-            return cls(case.format.value, choose(case).title, parts)
+            return cls(case.format.name, choose(case).title, parts)
         except ValueError as error:
-            return cls(case.format.value, str(error), parts)
+            return cls(case.format.name, str(error), parts)
 
 
 def environment() -> dict[str, str]:

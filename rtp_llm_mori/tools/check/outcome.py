@@ -35,7 +35,7 @@ class Outcome:
         rank, worst = max(enumerate(findings), key=lambda each: (each[1].error, each[1].is_first_hand))
         failure = None if worst.error <= limit else f"rank {rank}: {worst.what}"
         error = worst.error if math.isfinite(worst.error) else None
-        return cls(case.format.value, str(strategy), case.config.max_tokens_per_rank, error, limit, failure)
+        return cls(case.format.name, str(strategy), case.config.max_tokens_per_rank, error, limit, failure)
 
 
 def from_all_ranks(mine: T) -> list[T]:

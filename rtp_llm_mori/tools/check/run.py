@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.formats.base import Format
+from rtp_llm_mori.formats import Format
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.strategy.select import choose, runnable_cases
@@ -77,13 +77,13 @@ def _try_pairs(case: LayerSpec, capacities: Sequence[int], report: Report, narra
     everyone = from_all_ranks([f"{pair.config.router} + {pair.config.executor}" for pair in pairs])
     if len(set(map(tuple, everyone))) > 1:
         usable = "; ".join(f"rank {rank} can use {theirs}" for rank, theirs in enumerate(everyone))
-        raise ValueError(f"ranks differ in cards or libraries: for {case.format.value}, {usable}")
+        raise ValueError(f"ranks differ in cards or libraries: for {case.format.name}, {usable}")
     if not pairs:
         return
     layer = RandomLayer(case.config, case.format, case.hardware.device, case.has_bias)
     trials = Trials(layer, case.placement, capacities)
     for pair in pairs:
-        narrator.say(f"  {case.format.value} on {choose(pair)}", end="")
+        narrator.say(f"  {case.format.name} on {choose(pair)}", end="")
         for capacity in capacities:
             narrator.say(f" | {capacity}: ", end="")
             report.trials.append(trials.run(replace(pair, config=pair.config.replace(max_tokens_per_rank=capacity))))
