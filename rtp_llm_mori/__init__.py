@@ -1,32 +1,52 @@
 """Expert-parallel mixture-of-experts layers for inference engines on ROCm."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rtp_llm_mori.config import MoeConfig
-from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert
-from rtp_llm_mori.layer.module import FusedMoe
-from rtp_llm_mori.utils.errors import PeerError
-from rtp_llm_mori.weights import ExpertWeights
-
 if TYPE_CHECKING:
-    from rtp_llm_mori.hosts.transformers import from_pretrained
+    from rtp_llm_mori.comm.coordinator import Coordinator as Coordinator
+    from rtp_llm_mori.comm.heartbeat import with_heartbeat as with_heartbeat
+    from rtp_llm_mori.config import MoeConfig as MoeConfig
+    from rtp_llm_mori.executors.base import Executor as Executor
+    from rtp_llm_mori.factory import FusedMoeFactory as FusedMoeFactory
+    from rtp_llm_mori.hosts.transformers import from_pretrained as from_pretrained
+    from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert as FakeBalanceExpert
+    from rtp_llm_mori.layer.module import FusedMoe as FusedMoe
+    from rtp_llm_mori.routers.base import Handle as Handle
+    from rtp_llm_mori.routers.base import Router as Router
+    from rtp_llm_mori.spec.error_flags import ErrorFlag as ErrorFlag
+    from rtp_llm_mori.spec.error_flags import ErrorFlags as ErrorFlags
+    from rtp_llm_mori.spec.layer_spec import LayerSpec as LayerSpec
+    from rtp_llm_mori.spec.rows import Rows as Rows
+    from rtp_llm_mori.utils.errors import PeerError as PeerError
+    from rtp_llm_mori.weights import ExpertWeights as ExpertWeights
 
-__all__ = [
-    "ExpertWeights",
-    "FakeBalanceExpert",
-    "FusedMoe",
-    "FusedMoeFactory",
-    "MoeConfig",
-    "PeerError",
-    "from_pretrained",
-]
+# Each is imported on first use: torch takes seconds, which `--help` and a plugin that is switched off must not pay.
+_MODULES = {
+    "Coordinator": "comm.coordinator",
+    "ErrorFlag": "spec.error_flags",
+    "ErrorFlags": "spec.error_flags",
+    "Executor": "executors.base",
+    "ExpertWeights": "weights",
+    "FakeBalanceExpert": "layer.fake_balance",
+    "FusedMoe": "layer.module",
+    "FusedMoeFactory": "factory",
+    "Handle": "routers.base",
+    "LayerSpec": "spec.layer_spec",
+    "MoeConfig": "config",
+    "PeerError": "utils.errors",
+    "Router": "routers.base",
+    "Rows": "spec.rows",
+    "from_pretrained": "hosts.transformers",
+    "with_heartbeat": "comm.heartbeat",
+}
+if not TYPE_CHECKING:  # type checkers read the imports above, and so still catch a misspelt name
+    __all__ = list(_MODULES)
 
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
-def __getattr__(name: str) -> Any:
-    """Transformers takes seconds to import, and other hosts may not have it."""
-    if name == "from_pretrained":
-        from rtp_llm_mori.hosts import transformers
-
-        return getattr(transformers, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

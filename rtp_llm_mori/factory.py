@@ -107,12 +107,19 @@ class FusedMoeFactory:
     def in_step(self) -> bool:
         return self._steps.plan is not None
 
+    def idle(self, layers: Sequence[FusedMoe] | None = None) -> None:
+        """Serve the other ranks' tokens in the open step, through `layers` in order, or else through all."""
+        if (plan := self._steps.plan) is None:
+            raise RuntimeError("no step is open; call idle() inside `with factory.step(0):`, or call drain()")
+        if plan.rounds:
+            for layer in self.layers if layers is None else layers:
+                layer.idle()
+
     def drain(self) -> None:
         """Serve the other ranks' steps, each through all layers in order, until all are draining."""
         while plan := self._steps.plan_for_others():
             with self._steps.running(plan):
-                for layer in self.layers if plan.rounds else ():
-                    layer.idle()
+                self.idle()
 
     def warmup(self) -> None:
         for layer in self.layers:

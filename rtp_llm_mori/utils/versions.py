@@ -7,7 +7,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, entry_points, version
 from pathlib import Path
 
-import torch
+from packaging.version import Version
 
 # ROCm's builds go by several names.
 _DISTRIBUTIONS = {
@@ -18,9 +18,21 @@ _DISTRIBUTIONS = {
 }
 
 
+def require(distribution: str, oldest: str, needed_by: str) -> None:
+    """Installing this package upgrades none of a host's, so each use of a library checks its version."""
+    found = _installed(distribution)
+    if found is None or Version(Version(found).base_version) < Version(oldest):
+        raise ImportError(
+            f"{needed_by} needs {distribution} {oldest} or later, and {found or 'none'} is installed; "
+            f"run pip install '{distribution}>={oldest}'"
+        )
+
+
 @cache
 def kernel_libraries() -> dict[str, str | None]:
     """Those that a layer's speed depends on, packages that add a router or an executor among them."""
+    import torch  # here, so that `require` can be called without it
+
     found: dict[str, str | None] = {"torch": str(torch.__version__)}
     found |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": torch.version.cuda}
     for library, names in _DISTRIBUTIONS.items():

@@ -60,8 +60,7 @@ class Passes:
             if model is None:
                 return True
             with model.factory.step(counts=counts):
-                for layer in model.layers:
-                    layer.idle()
+                model.factory.idle(model.layers)
         return False
 
     def _agree(self, index: int | None, tokens: int) -> tuple[Model | None, list[int]]:
