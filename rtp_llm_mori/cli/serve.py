@@ -6,14 +6,15 @@ SIGTERM lets open requests finish. Ctrl-C ends them at once.
 import os
 import re
 from argparse import ArgumentParser, Namespace
-
-import torch
+from typing import TYPE_CHECKING
 
 from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
 from rtp_llm_mori.cli.generate import add_model_flags, load_model
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
-from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.config import MoeConfig
+
+if TYPE_CHECKING:
+    import torch
 
 KEY_VARIABLE = "RTP_LLM_MORI_API_KEY"
 _LIMITS = {
@@ -51,7 +52,8 @@ def run(args: Namespace) -> int:
     return on_ranks(_serve_on_rank, args)
 
 
-def _serve_on_rank(args: Namespace, device: torch.device) -> int:
+def _serve_on_rank(args: Namespace, device: "torch.device") -> int:
+    from rtp_llm_mori import Coordinator
     from rtp_llm_mori.serve.server import bind, serve
 
     coordinator = Coordinator(None, MoeConfig.from_env(**given_fields(args)).timeout_s)

@@ -1,18 +1,20 @@
 """Counts the tokens that this rank routes to each expert."""
 
-import torch
-from torch import Tensor
+from collections.abc import Iterable
 
-from rtp_llm_mori.factory import FusedMoeFactory
+import torch
+from torch import Tensor, nn
 
 
 class ExpertLoad:
     """The counts stay on the device during a step, and a replayed graph adds to them too."""
 
-    def __init__(self, factory: FusedMoeFactory, max_tokens: int, device: torch.device) -> None:
-        self._counts = torch.zeros(factory.config.expert_num, dtype=torch.int64, device=device)
-        self._is_real = self._counts.new_zeros(max_tokens, factory.config.moe_k)
-        for layer in factory.layers:
+    def __init__(
+        self, layers: Iterable[nn.Module], expert_num: int, moe_k: int, max_tokens: int, device: torch.device
+    ) -> None:
+        self._counts = torch.zeros(expert_num, dtype=torch.int64, device=device)
+        self._is_real = self._counts.new_zeros(max_tokens, moe_k)
+        for layer in layers:
             layer.register_forward_pre_hook(lambda _, inputs: self._add(inputs[2]))
 
     def expect(self, tokens: int) -> None:

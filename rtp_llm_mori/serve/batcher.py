@@ -8,12 +8,11 @@ from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 
-from rtp_llm_mori.comm.heartbeat import with_heartbeat
-from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori import FusedMoeFactory, with_heartbeat
 from rtp_llm_mori.hosts.transformers.generate import BAD_LOGITS, end_tokens
 from rtp_llm_mori.layer.expert_load import ExpertLoad
-from rtp_llm_mori.serve.messages import Event, Order
-from rtp_llm_mori.serve.sampling import NO_TOKEN, choose_tokens
+from rtp_llm_mori.serve.messages import Request, StepOutput
+from rtp_llm_mori.serve.sampling import NO_TOKEN, sample_tokens
 from rtp_llm_mori.utils.errors import PeerError, describe
 from rtp_llm_mori.utils.intmath import cdiv
 
@@ -25,7 +24,7 @@ _GPU_MEMORY_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Capacity:
+class BatchLimits:
     """Of one rank. None takes the default for the device."""
 
     max_batch_size: int = 64
@@ -42,12 +41,15 @@ class Batcher:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Any, capacity: Capacity) -> None:
+    def __init__(self, model: Any, limits: BatchLimits) -> None:
         self.factory: FusedMoeFactory = model.moe_factory
         self._model = model
-        self._orders: dict[str, Order] = {}
-        config = _batching_config(model, capacity)
-        self.tally = ExpertLoad(self.factory, config.max_batch_tokens, model.device)
+        self._requests: dict[str, Request] = {}
+        config = _batching_config(model, limits)
+        sizes = self.factory.config
+        self.expert_load = ExpertLoad(
+            self.factory.layers, sizes.expert_num, sizes.moe_k, config.max_batch_tokens, model.device
+        )
         self._logits = _LogitsTap(config.max_requests_per_batch, model)
         with with_heartbeat(self.factory.coordinator, "compiling kernels"):
             self.factory.warmup()
@@ -69,41 +71,40 @@ class Batcher:
         mine = _longest_request(self._processor.cache, _PAGE[model.device.type])
         if (room := min(self.factory.coordinator.exchange("the KV cache's size", mine))) < 2:
             raise ValueError("the KV cache is too small to hold a request; raise --kv_cache_tokens")
-        self.context: int = min(room, positions or room)
+        self.max_model_len: int = min(room, positions or room)
 
-    def add(self, order: Order) -> None:
-        self._orders[order.id] = order
-        ends = None if order.ignore_eos else self._model.generation_config.eos_token_id
-        self._manager.add_request(order.prompt, order.id, order.max_tokens, streaming=True, eos_token_id=ends)
+    def add(self, request: Request) -> None:
+        self._requests[request.id] = request
+        ends = None if request.ignore_eos else self._model.generation_config.eos_token_id
+        self._manager.add_request(request.prompt, request.id, request.max_tokens, streaming=True, eos_token_id=ends)
 
     def cancel(self, request_id: str) -> None:
-        if self._orders.pop(request_id, None):
+        if self._requests.pop(request_id, None):
             self._manager.cancel_request(request_id)
             # After an eviction the scheduler admits nobody until a request finishes, and this one never will.
             self._processor.scheduler.block_new_requests = False
 
     @torch.no_grad()
-    def step(self) -> list[Event]:
+    def step(self) -> list[StepOutput]:
         """One forward pass. Every rank calls this together, with or without requests of its own."""
         processor, io = self._processor, self._processor.inputs_and_outputs
         has_batch = processor.prepare_next_batch()
         # Opened out here, because a replayed graph runs no Python.
-        with self.factory.step(io.num_q_tokens if has_batch else 0) as plan:
+        with self.factory.step(io.num_q_tokens if has_batch else 0):
             if has_batch:
-                self.tally.expect(io.total_seqlen_q)
+                self.expert_load.expect(io.total_seqlen_q)
                 runner = processor.model_runner
                 runner.compute_batch(self._model, io.get_model_kwargs(use_padding=runner.pad_inputs))
-            elif plan.rounds:
-                for layer in self.factory.layers:
-                    layer.idle()
+            else:
+                self.factory.idle()
         if has_batch:
-            states = [request.state for request in io.requests_in_batch if request.has_new_token]
-            orders = [self._orders[state.request_id] for state in states]
+            states = [each.state for each in io.requests_in_batch if each.has_new_token]
+            requests = [self._requests[state.request_id] for state in states]
             positions = [state.current_len() for state in states]
-            io.output_ids[0, : len(states)] = choose_tokens(self._logits.latest[: len(states)], orders, positions)
+            io.output_ids[0, : len(states)] = sample_tokens(self._logits.latest[: len(states)], requests, positions)
             processor.update_batch()
         outputs = self._manager.output_router.output_queue
-        return [self._event(outputs.get()) for _ in range(outputs.qsize())]
+        return [self._step_output(outputs.get()) for _ in range(outputs.qsize())]
 
     def _start(self, config: ContinuousBatchingConfig) -> None:
         if self._model.device.type == "cpu" or self._model.dtype == torch.float32:
@@ -117,22 +118,22 @@ class Batcher:
             torch.cuda.synchronize()
             torch.cuda.set_stream(stream)
         # Some models fail only once they write or read the cache.
-        self.add(Order("trial", [0], max_tokens=2, ignore_eos=True))
+        self.add(Request("warmup", [0], max_tokens=2, ignore_eos=True))
         self.step()
         self.step()
-        self.tally.take()
+        self.expert_load.take()
 
-    def _event(self, output: Any) -> Event:
-        order = self._orders[output.request_id]
+    def _step_output(self, output: Any) -> StepOutput:
+        request = self._requests[output.request_id]
         if output.error or output.generated_tokens[-1] == NO_TOKEN:
-            self.cancel(order.id)
-            return Event(order.id, error=output.error or BAD_LOGITS)
+            self.cancel(request.id)
+            return StepOutput(request.id, error=output.error or BAD_LOGITS)
         token = output.generated_tokens[-1]
         if not output.is_finished():
-            return Event(order.id, token)
-        del self._orders[order.id]
-        is_end = not order.ignore_eos and token in end_tokens(self._model)
-        return Event(order.id, token, "stop" if is_end else "length")
+            return StepOutput(request.id, token)
+        del self._requests[request.id]
+        is_end = not request.ignore_eos and token in end_tokens(self._model)
+        return StepOutput(request.id, token, "stop" if is_end else "length")
 
 
 class _LogitsTap:
@@ -149,22 +150,22 @@ class _LogitsTap:
         return scores
 
 
-def _batching_config(model: Any, capacity: Capacity) -> Any:
+def _batching_config(model: Any, limits: BatchLimits) -> Any:
     factory, on_cpu = model.moe_factory, model.device.type == "cpu"
     capturable = all(layer.executor.capturable for layer in factory.layers)
-    if capacity.enable_cuda_graph and (factory.coordinator.size > 1 or on_cpu or not capturable):
+    if limits.enable_cuda_graph and (factory.coordinator.size > 1 or on_cpu or not capturable):
         # Each rank would capture and replay by its own batch, and a collective must be captured by all or none.
         raise ValueError("--enable_cuda_graph needs one rank, a GPU and an executor other than torch; drop the flag")
-    batch_tokens = capacity.max_batch_tokens or (512 if on_cpu else 2048)
-    cache_tokens = capacity.kv_cache_tokens or (_CPU_CACHE_TOKENS if on_cpu else None)
+    batch_tokens = limits.max_batch_tokens or (512 if on_cpu else 2048)
+    cache_tokens = limits.kv_cache_tokens or (_CPU_CACHE_TOKENS if on_cpu else None)
     page = _PAGE[model.device.type]
     pages: dict[str, Any] = {_PAGE_FIELD: page, "num_blocks": cache_tokens and cdiv(cache_tokens, page) + 1}
     return ContinuousBatchingConfig(
         **pages,
         max_memory_percent=_GPU_MEMORY_SHARE,
         max_batch_tokens=batch_tokens,
-        max_requests_per_batch=min(capacity.max_batch_size, batch_tokens),
-        use_cuda_graph=capacity.enable_cuda_graph,
+        max_requests_per_batch=min(limits.max_batch_size, batch_tokens),
+        use_cuda_graph=limits.enable_cuda_graph,
         use_async_batching=False,
         disable_nccl_graph_mixing=False,
     )

@@ -3,33 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+from tokenizers.decoders import DecodeStream
 
 
 class Detokenizer:
     """Holds tokens back until they end on a whole character."""
 
     def __init__(self, tokenizer: Any, continues_text: bool) -> None:
-        self._tokenizer = tokenizer
-        # Some decoders drop a text's leading space, so later pieces are decoded behind a letter.
+        self._backend = tokenizer.backend_tokenizer
+        # Some decoders drop a text's leading space, so a continuation is decoded behind a letter.
         self._letter: list[int] = tokenizer.encode("a", add_special_tokens=False)
-        self._letter_length = len(self._decode(self._letter))
-        self._continues_text = continues_text
+        self._stream = DecodeStream(self._letter if continues_text else [], skip_special_tokens=True)
         self._held: list[int] = []
 
     def push(self, tokens: Sequence[int], is_last: bool) -> str:
         self._held += tokens
-        if self._continues_text:
-            text = self._decode(self._letter + self._held)[self._letter_length :]
-        else:
-            text = self._decode(self._held)
-        if not is_last and (not text or text.endswith(_UNFINISHED)):
-            return ""
-        self._held, self._continues_text = [], True
+        try:
+            text = self._stream.step(self._backend, list(tokens))
+        except Exception:  # a stray byte, with which byte fallback would garble characters that are already sent
+            self._stream = DecodeStream(self._letter, skip_special_tokens=True)
+            text = self._stream.step(self._backend, self._held)
+        if text is None:
+            return self._backend.decode(self._held, skip_special_tokens=True) if is_last else ""
+        self._held = []
         return text
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 class StopStrings:
@@ -40,8 +37,8 @@ class StopStrings:
         self._stops = stops
         self._held = ""
 
-    def push(self, piece: str, is_last: bool) -> str:
-        text = self._held + piece
+    def push(self, delta: str, is_last: bool) -> str:
+        text = self._held + delta
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.found = True
             return text[: min(starts)]

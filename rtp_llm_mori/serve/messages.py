@@ -1,9 +1,9 @@
-"""What passes between the front and the ranks. All are tuples, which travel as JSON lists."""
+"""What passes between the HTTP frontend and the ranks. All are tuples, which travel as JSON lists."""
 
 from typing import NamedTuple
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     """A request as a rank sees it."""
 
     id: str
@@ -16,22 +16,22 @@ class Order(NamedTuple):
     ignore_eos: bool = False
 
 
-class Event(NamedTuple):
+class StepOutput(NamedTuple):
     """A request's next token, or its failure."""
 
     id: str
     token: int | None = None
-    finish: str | None = None  # "stop" or "length", with the last token
+    finish_reason: str | None = None  # "stop" or "length", with the last token
     error: str | None = None
 
     @property
     def is_last(self) -> bool:
-        return bool(self.finish or self.error)
+        return bool(self.finish_reason or self.error)
 
 
-class Mail(NamedTuple):
-    """What the front tells the ranks before a step."""
+class StepInput(NamedTuple):
+    """What rank 0 tells the ranks before a step."""
 
-    orders: list[tuple[int, Order]]  # each with its rank
+    new_requests: list[tuple[int, Request]]  # each with its rank
     cancelled: list[tuple[int, str]]
     stop: bool

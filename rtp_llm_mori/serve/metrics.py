@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.serve.request_table import RequestTable
 from rtp_llm_mori.spec.placement import Placement
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
@@ -13,8 +13,8 @@ _PREFIX = "rtp_llm_mori"
 
 
 class Metrics:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, table: RequestTable) -> None:
+        self._table = table
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -28,11 +28,11 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        desk = self._desk
+        table = self._table
         for kind, name, about, values in (
-            (GaugeMetricFamily, "open_requests", "Requests running or waiting", desk.open_requests),
-            (CounterMetricFamily, "prompt_tokens", "Prompt tokens accepted", desk.prompt_tokens),
-            (CounterMetricFamily, "generated_tokens", "Tokens generated", desk.generated_tokens),
+            (GaugeMetricFamily, "open_requests", "Requests running or waiting", table.open_requests),
+            (CounterMetricFamily, "prompt_tokens", "Prompt tokens accepted", table.prompt_tokens),
+            (CounterMetricFamily, "generated_tokens", "Tokens generated", table.generated_tokens),
         ):
             family = kind(f"{_PREFIX}_{name}", about, labels=["rank"])
             for rank, value in enumerate(values):
@@ -40,10 +40,10 @@ class Metrics:
             yield family
         about = "Tokens routed to an expert, summed over layers; the rank is the one that holds it"
         experts = CounterMetricFamily(f"{_PREFIX}_expert_tokens", about, labels=["expert", "rank"])
-        placement = Placement(len(desk.expert_tokens), len(desk.open_requests))
+        placement = Placement(len(table.expert_tokens), len(table.open_requests))
         for rank in range(placement.ep_size):
             for expert in placement.experts_of(rank):
-                experts.add_metric([str(expert), str(rank)], desk.expert_tokens[expert])
+                experts.add_metric([str(expert), str(rank)], table.expert_tokens[expert])
         yield experts
 
     def _seconds(self, name: str, about: str) -> Histogram:

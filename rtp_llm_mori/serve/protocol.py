@@ -9,8 +9,8 @@ Count = Annotated[int, Field(ge=1)]
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-class Refusal(Exception):
-    """A request that is answered with an error."""
+class ApiError(Exception):
+    """An error response in OpenAI's shape."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -43,7 +43,7 @@ class StreamOptions(_Object):
     include_usage: bool = False
 
 
-class Body(_Object):
+class BaseRequest(_Object):
     unused: ClassVar[dict[str, list[Any]]] = {
         "n": [1],
         "best_of": [1],
@@ -82,7 +82,7 @@ class Body(_Object):
         return [stop] if isinstance(stop, str) else stop
 
 
-class CompletionBody(Body):
+class CompletionRequest(BaseRequest):
     prompt: Any
     max_tokens: Count | None = 16
 
@@ -118,12 +118,12 @@ class Message(_Object):
         return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
 
 
-class ChatBody(Body):
+class ChatCompletionRequest(BaseRequest):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
 
     @model_validator(mode="after")
-    def _one_limit(self) -> "ChatBody":
+    def _one_limit(self) -> "ChatCompletionRequest":
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ; pass one of them")
         self.max_tokens = self.max_tokens or self.max_completion_tokens
@@ -134,12 +134,12 @@ def parse(kind: type[Parsed], raw: bytes) -> Parsed:
     try:
         given = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(400, f"the body is not JSON in UTF-8: {error}") from None
+        raise ApiError(400, f"the body is not JSON in UTF-8: {error}") from None
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         param = ".".join(map(str, first["loc"])) or None
         if first["type"] == "extra_forbidden":
-            raise Refusal(400, f"{param} is not supported; leave it out", param, "unsupported_parameter") from None
-        raise Refusal(400, f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param) from None
+            raise ApiError(400, f"{param} is not supported; leave it out", param, "unsupported_parameter") from None
+        raise ApiError(400, f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param) from None

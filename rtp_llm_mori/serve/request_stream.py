@@ -1,4 +1,4 @@
-"""One request's life, from the desk to its last piece of text."""
+"""One request's life, from submission to its last delta of text."""
 
 import asyncio
 import time
@@ -7,50 +7,56 @@ from collections.abc import AsyncIterator
 from starlette.types import Receive
 
 from rtp_llm_mori.serve.detokenizer import Detokenizer, StopStrings
-from rtp_llm_mori.serve.messages import Event, Order
+from rtp_llm_mori.serve.messages import Request, StepOutput
 from rtp_llm_mori.serve.metrics import Metrics
-from rtp_llm_mori.serve.protocol import Refusal
-from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.serve.protocol import ApiError
+from rtp_llm_mori.serve.request_table import RequestTable
 
 
-class Answer:
+class RequestStream:
     """Text is made as tokens arrive, so a stop string ends the work even if the client reads slowly."""
 
     def __init__(
-        self, order: Order, detokenizer: Detokenizer, stops: StopStrings, desk: Desk, metrics: Metrics, arrival: float
+        self,
+        request: Request,
+        detokenizer: Detokenizer,
+        stops: StopStrings,
+        table: RequestTable,
+        metrics: Metrics,
+        arrival: float,
     ) -> None:
-        self.order = order
-        self.tokens = 0
+        self.request = request
+        self.num_tokens = 0
         self.outcome: str | None = None  # stop, length, error or disconnect
-        self._detokenizer, self._stops, self._desk, self._metrics = detokenizer, stops, desk, metrics
+        self._detokenizer, self._stops, self._table, self._metrics = detokenizer, stops, table, metrics
         self._arrival = self._latest = arrival
-        self._pieces: asyncio.Queue[str | Refusal | None] = asyncio.Queue()
+        self._deltas: asyncio.Queue[str | ApiError | None] = asyncio.Queue()
 
     def start(self, receive: Receive) -> None:
         """`receive` is the connection's, with the body already read."""
         loop = asyncio.get_running_loop()
-        self._desk.submit(self.order, lambda event: loop.call_soon_threadsafe(self._take, event))
+        self._table.submit(self.request, lambda output: loop.call_soon_threadsafe(self._on_output, output))
         self._watcher = asyncio.create_task(self._end_on_disconnect(receive))
 
-    async def pieces(self) -> AsyncIterator[str]:
-        while (piece := await self._pieces.get()) is not None:
-            if isinstance(piece, Refusal):
-                raise piece
-            yield piece
+    async def deltas(self) -> AsyncIterator[str]:
+        while (delta := await self._deltas.get()) is not None:
+            if isinstance(delta, ApiError):
+                raise delta
+            yield delta
 
-    def _take(self, event: Event) -> None:
+    def _on_output(self, output: StepOutput) -> None:
         if self.outcome:
             return
-        if event.token is None:
-            self._end("error", Refusal(500, str(event.error)))
+        if output.token is None:
+            self._end("error", ApiError(500, str(output.error)))
             return
         now = time.monotonic()
-        (self._metrics.next_token if self.tokens else self._metrics.first_token).observe(now - self._latest)
-        self.tokens, self._latest = self.tokens + 1, now
-        text = self._detokenizer.push([] if event.finish == "stop" else [event.token], event.is_last)
-        if piece := self._stops.push(text, event.is_last):
-            self._pieces.put_nowait(piece)
-        if finish := "stop" if self._stops.found else event.finish:
+        (self._metrics.next_token if self.num_tokens else self._metrics.first_token).observe(now - self._latest)
+        self.num_tokens, self._latest = self.num_tokens + 1, now
+        text = self._detokenizer.push([] if output.finish_reason == "stop" else [output.token], output.is_last)
+        if delta := self._stops.push(text, output.is_last):
+            self._deltas.put_nowait(delta)
+        if finish := "stop" if self._stops.found else output.finish_reason:
             self._metrics.duration.observe(now - self._arrival)
             self._end(finish)
 
@@ -59,9 +65,9 @@ class Answer:
             pass
         self._end("disconnect")
 
-    def _end(self, outcome: str, error: Refusal | None = None) -> None:
+    def _end(self, outcome: str, error: ApiError | None = None) -> None:
         self.outcome = outcome
-        self._desk.cancel(self.order.id)
+        self._table.cancel(self.request.id)
         self._metrics.requests.labels(outcome).inc()
-        self._pieces.put_nowait(error)
+        self._deltas.put_nowait(error)
         self._watcher.cancel()

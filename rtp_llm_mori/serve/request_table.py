@@ -1,27 +1,27 @@
-"""Rank 0's record of open requests, shared by the front's thread and the engine's."""
+"""Rank 0's record of open requests, shared by the HTTP thread and the engine's."""
 
 import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from rtp_llm_mori.serve.messages import Event, Mail, Order
+from rtp_llm_mori.serve.messages import Request, StepInput, StepOutput
 
 
-class Full(Exception):
+class QueueFull(Exception):
     """Too many requests are open."""
 
 
-class Closed(Exception):
+class ShuttingDown(Exception):
     """The server is draining, or has failed."""
 
 
-class _Ticket(NamedTuple):
+class _Entry(NamedTuple):
     rank: int
     prompt_tokens: int
-    deliver: Callable[[Event], object]
+    on_output: Callable[[StepOutput], object]
 
 
-class Desk:
+class RequestTable:
     """Gives each request to the least busy rank, and hands back what the ranks report."""
 
     def __init__(self, ranks: int, expert_num: int, max_requests: int) -> None:
@@ -32,54 +32,54 @@ class Desk:
         self.expert_tokens = [0] * expert_num
         self._max_requests = max_requests
         self._open_prompt_tokens = [0] * ranks
-        self._tickets: dict[str, _Ticket] = {}
-        self._orders: list[tuple[int, Order]] = []
+        self._entries: dict[str, _Entry] = {}
+        self._new_requests: list[tuple[int, Request]] = []
         self._cancelled: list[tuple[int, str]] = []
         self._lock = threading.Condition()
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
         if self.closed:
-            raise Closed(self.closed)
-        if len(self._tickets) >= self._max_requests:
-            raise Full(f"the queue is full, with {self._max_requests} requests open; try again shortly")
+            raise ShuttingDown(self.closed)
+        if len(self._entries) >= self._max_requests:
+            raise QueueFull(f"the queue is full, with {self._max_requests} requests open; try again shortly")
 
-    def submit(self, order: Order, deliver: Callable[[Event], object]) -> None:
-        """`deliver` is called with each event, from the engine's thread."""
+    def submit(self, request: Request, on_output: Callable[[StepOutput], object]) -> None:
+        """`on_output` is called with each output, from the engine's thread."""
         with self._lock:
-            self.check_room()
+            self.check_capacity()
             loads = list(zip(self.open_requests, self._open_prompt_tokens, strict=True))
             rank = loads.index(min(loads))
-            self._tickets[order.id] = _Ticket(rank, len(order.prompt), deliver)
+            self._entries[request.id] = _Entry(rank, len(request.prompt), on_output)
             self.open_requests[rank] += 1
-            self._open_prompt_tokens[rank] += len(order.prompt)
-            self.prompt_tokens[rank] += len(order.prompt)
-            self._orders.append((rank, order))
+            self._open_prompt_tokens[rank] += len(request.prompt)
+            self.prompt_tokens[rank] += len(request.prompt)
+            self._new_requests.append((rank, request))
             self._lock.notify()
 
     def cancel(self, request_id: str) -> None:
         """Does nothing to a request that has ended."""
         with self._lock:
-            if request_id in self._tickets:
+            if request_id in self._entries:
                 self._cancelled.append((self._release(request_id).rank, request_id))
                 self._lock.notify()
 
-    def take_mail(self, patience_s: float) -> Mail:
+    def next_step_input(self, timeout_s: float) -> StepInput:
         """Waits only while no rank has work."""
         with self._lock:
-            self._lock.wait_for(lambda: self._tickets or self._cancelled or self.closed, patience_s)
-            mail = Mail(self._orders, self._cancelled, stop=bool(self.closed) and not self._tickets)
-            self._orders, self._cancelled = [], []
-        return mail
+            self._lock.wait_for(lambda: self._entries or self._cancelled or self.closed, timeout_s)
+            step = StepInput(self._new_requests, self._cancelled, stop=bool(self.closed) and not self._entries)
+            self._new_requests, self._cancelled = [], []
+        return step
 
-    def record(self, events: Iterable[Event], expert_tokens: list[int]) -> None:
+    def record(self, outputs: Iterable[StepOutput], expert_tokens: list[int]) -> None:
         with self._lock:
             for expert, count in enumerate(expert_tokens):
                 self.expert_tokens[expert] += count
-            for event in events:
-                if event.id in self._tickets:
-                    ticket = self._release(event.id) if event.is_last else self._tickets[event.id]
-                    self.generated_tokens[ticket.rank] += event.token is not None
-                    ticket.deliver(event)
+            for output in outputs:
+                if output.id in self._entries:
+                    entry = self._release(output.id) if output.is_last else self._entries[output.id]
+                    self.generated_tokens[entry.rank] += output.token is not None
+                    entry.on_output(output)
 
     def drain(self) -> None:
         """Take no more requests. The ranks stop once the open ones have ended."""
@@ -90,10 +90,10 @@ class Desk:
     def fail(self, reason: str) -> None:
         with self._lock:
             self.closed = reason
-            self.record([Event(request_id, error=reason) for request_id in self._tickets], [])
+            self.record([StepOutput(request_id, error=reason) for request_id in self._entries], [])
 
-    def _release(self, request_id: str) -> _Ticket:
-        ticket = self._tickets.pop(request_id)
-        self.open_requests[ticket.rank] -= 1
-        self._open_prompt_tokens[ticket.rank] -= ticket.prompt_tokens
-        return ticket
+    def _release(self, request_id: str) -> _Entry:
+        entry = self._entries.pop(request_id)
+        self.open_requests[entry.rank] -= 1
+        self._open_prompt_tokens[entry.rank] -= entry.prompt_tokens
+        return entry

@@ -1,56 +1,56 @@
-"""An answer in OpenAI's shapes: whole, or as server-sent events."""
+"""A response in OpenAI's shapes: whole, or as server-sent events."""
 
 import json
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rtp_llm_mori.serve.protocol import Refusal
-from rtp_llm_mori.serve.request_stream import Answer
+from rtp_llm_mori.serve.protocol import ApiError
+from rtp_llm_mori.serve.request_stream import RequestStream
 
 
-class Reply:
-    def __init__(self, answer: Answer, model: str, is_chat: bool) -> None:
-        self._answer, self._is_chat = answer, is_chat
+class ResponseBuilder:
+    def __init__(self, stream: RequestStream, model: str, is_chat: bool) -> None:
+        self._stream, self._is_chat = stream, is_chat
         prefix = "chatcmpl" if is_chat else "cmpl"
-        self._head = {"id": f"{prefix}-{answer.order.id}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{prefix}-{stream.request.id}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> dict[str, Any]:
-        text = "".join([piece async for piece in self._answer.pieces()])
+        text = "".join([delta async for delta in self._stream.deltas()])
         content = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": [_choice(content, self._answer.outcome)]} | self._usage()
+        return self._head | {"object": kind, "choices": [_choice(content, self._stream.outcome)]} | self._usage()
 
-    async def events(self, include_usage: bool) -> AsyncIterator[str]:
+    async def sse(self, include_usage: bool) -> AsyncIterator[str]:
         head = self._head | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
         if include_usage:
             head["usage"] = None
 
         def chunk(text: str, finish: str | None = None, **role: str) -> str:
             content = {"delta": role | {"content": text}} if self._is_chat else {"text": text}
-            return _event(head | {"choices": [_choice(content, finish)]})
+            return _sse(head | {"choices": [_choice(content, finish)]})
 
         if self._is_chat:
             yield chunk("", role="assistant")
         try:
-            async for piece in self._answer.pieces():
-                yield chunk(piece)
-        except Refusal as failure:
-            yield _event(failure.body)
+            async for delta in self._stream.deltas():
+                yield chunk(delta)
+        except ApiError as failure:
+            yield _sse(failure.body)
             return
-        yield chunk("", self._answer.outcome)
+        yield chunk("", self._stream.outcome)
         if include_usage:
-            yield _event(head | {"choices": []} | self._usage())
+            yield _sse(head | {"choices": []} | self._usage())
         yield "data: [DONE]\n\n"
 
     def _usage(self) -> dict[str, Any]:
-        prompt, answer = len(self._answer.order.prompt), self._answer.tokens
-        return {"usage": {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}}
+        prompt, output = len(self._stream.request.prompt), self._stream.num_tokens
+        return {"usage": {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}}
 
 
 def _choice(content: dict[str, Any], finish: str | None) -> dict[str, Any]:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish}
 
 
-def _event(data: dict[str, Any]) -> str:
+def _sse(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"

@@ -7,42 +7,42 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.hosts.transformers.generate import MIN_TEMPERATURE
-from rtp_llm_mori.serve.messages import Order
+from rtp_llm_mori.serve.messages import Request
 
 NO_TOKEN = -1
 
 
-def choose_tokens(logits: Tensor, orders: Sequence[Order], positions: Sequence[int]) -> Tensor:
+def sample_tokens(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> Tensor:
     """One token for each row of `logits`, or `NO_TOKEN` where the model gave NaN or infinity."""
     best, tokens = logits.max(1)
-    if rows := [row for row, order in enumerate(orders) if order.temperature >= MIN_TEMPERATURE]:
-        sampled = [orders[row] for row in rows]
-        scores = logits[rows] / logits.new_tensor([[order.temperature] for order in sampled])
+    if rows := [row for row, request in enumerate(requests) if request.temperature >= MIN_TEMPERATURE]:
+        sampled = [requests[row] for row in rows]
+        scores = logits[rows] / logits.new_tensor([[request.temperature] for request in sampled])
         _truncate(scores, sampled)
         tokens[rows] = (scores + _gumbel_noise(scores, sampled, [positions[row] for row in rows])).argmax(1)
     return tokens.where(best.isfinite(), NO_TOKEN)
 
 
-def _truncate(scores: Tensor, orders: Sequence[Order]) -> None:
+def _truncate(scores: Tensor, requests: Sequence[Request]) -> None:
     """Top-k and then top-p, in place. Only the rows that ask for them pay for the sort."""
-    if not (rows := [row for row, order in enumerate(orders) if order.top_k or order.top_p < 1]):
+    if not (rows := [row for row, request in enumerate(requests) if request.top_k or request.top_p < 1]):
         return
     vocabulary = scores.shape[1]
-    widths = [min(orders[row].top_k or vocabulary, vocabulary) for row in rows]
+    widths = [min(requests[row].top_k or vocabulary, vocabulary) for row in rows]
     ranked = scores[rows].topk(max(widths)).values
     kept = torch.arange(max(widths), device=scores.device) < torch.tensor(widths, device=scores.device)[:, None]
     shares = ranked.where(kept, -torch.inf).softmax(1)
-    kept &= shares.cumsum(1) - shares <= scores.new_tensor([[orders[row].top_p] for row in rows])
+    kept &= shares.cumsum(1) - shares <= scores.new_tensor([[requests[row].top_p] for row in rows])
     lowest = ranked.where(kept, torch.inf).amin(1, keepdim=True)
     scores[rows] = scores[rows].where(scores[rows] >= lowest, -torch.inf)
 
 
-def _gumbel_noise(scores: Tensor, orders: Sequence[Order], positions: Sequence[int]) -> Tensor:
+def _gumbel_noise(scores: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> Tensor:
     """The largest of score + noise is a draw from the softmax, and rounding changes it only in a near tie.
 
     A row's noise depends on its seed and position alone, so neither neighbours nor an eviction disturb it.
     """
     uniform, generator = torch.empty_like(scores), torch.Generator(scores.device)
-    for row, order, position in zip(uniform, orders, positions, strict=True):
-        row.uniform_(generator=generator.manual_seed(random.Random(f"{order.seed}/{position}").getrandbits(63)))
+    for row, request, position in zip(uniform, requests, positions, strict=True):
+        row.uniform_(generator=generator.manual_seed(random.Random(f"{request.seed}/{position}").getrandbits(63)))
     return uniform.log_().neg_().log_().neg_()

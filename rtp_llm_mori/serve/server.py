@@ -1,4 +1,4 @@
-"""One rank of the server. Rank 0 also runs the HTTP front."""
+"""One rank of the server. Rank 0 also runs the HTTP frontend."""
 
 import ctypes
 import ipaddress
@@ -16,10 +16,10 @@ from fastapi import FastAPI
 
 from rtp_llm_mori.hosts.transformers.tokenizer import load_tokenizer
 from rtp_llm_mori.serve.app import make_app
-from rtp_llm_mori.serve.batcher import Batcher, Capacity
+from rtp_llm_mori.serve.batcher import Batcher, BatchLimits
 from rtp_llm_mori.serve.engine import run_engine
 from rtp_llm_mori.serve.preprocess import ServedModel
-from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.serve.request_table import RequestTable
 
 _log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
@@ -29,8 +29,8 @@ _FLUSH_S = 3  # for clients to read their last bytes; less than the launcher wai
 def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
     """Returns once SIGTERM has drained the server."""
     factory, tokenizer = model.moe_factory, load_tokenizer(model)
-    capacity = Capacity(args.max_batch_size, args.max_batch_tokens, args.kv_cache_tokens, args.enable_cuda_graph)
-    batcher = Batcher(model, capacity)
+    limits = BatchLimits(args.max_batch_size, args.max_batch_tokens, args.kv_cache_tokens, args.enable_cuda_graph)
+    batcher = Batcher(model, limits)
     logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # 5.17 warns whenever a client gives up
     if model.device.type == "cpu":
         _keep_freed_memory()
@@ -41,13 +41,13 @@ def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
         return
 
     vocab_size = model.config.get_text_config().vocab_size
-    served = ServedModel(args.model, tokenizer, model.generation_config, vocab_size, batcher.context)
-    desk = Desk(factory.coordinator.size, factory.config.expert_num, args.max_requests)
+    served = ServedModel(args.model, tokenizer, model.generation_config, vocab_size, batcher.max_model_len)
+    table = RequestTable(factory.coordinator.size, factory.config.expert_num, args.max_requests)
     if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         _log.warning(f"anyone who can reach {args.host} can use this server; set --api_key")
-    with serving(make_app(served, desk, args.api_key, args.max_body_bytes), listener) as url:
-        _log.info(f"serving {served.name}, with a context of {served.context} tokens, at {url}")
-        run_engine(batcher, desk, terminated)
+    with serving(make_app(served, table, args.api_key, args.max_body_bytes), listener) as url:
+        _log.info(f"serving {served.name}, with a context of {served.max_model_len} tokens, at {url}")
+        run_engine(batcher, table, terminated)
 
 
 def _keep_freed_memory() -> None:

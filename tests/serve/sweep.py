@@ -7,7 +7,7 @@ import torch
 
 from rtp_llm_mori import from_pretrained
 from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
-from tests.serve.engines import alone, load, mixed_orders, serve_orders
+from tests.serve.engines import alone, load, mixed_requests, serve_requests
 from tests.transformers_host import sweep as loading
 
 
@@ -18,9 +18,13 @@ def verdict(family, folder):
         batcher = load(folder)
     except ValueError as error:
         return f"refused: {error}"
-    orders = [order._replace(ignore_eos=True) for order in mixed_orders(4, longest_answer=5)]
+    requests = [request._replace(ignore_eos=True) for request in mixed_requests(4, longest_answer=5)]
     plain = from_pretrained(folder, device="cpu")
-    return "matches" if serve_orders(batcher, orders)[0] == [alone(plain, order) for order in orders] else "WRONG"
+    return (
+        "matches"
+        if serve_requests(batcher, requests)[0] == [alone(plain, request) for request in requests]
+        else "WRONG"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The HTTP front over a real engine of one rank, in this process."""
+"""The HTTP frontend over a real engine of one rank, in this process."""
 
 import threading
 
@@ -10,10 +10,10 @@ from transformers import GenerationConfig
 
 from rtp_llm_mori.serve.app import make_app
 from rtp_llm_mori.serve.engine import run_engine
-from rtp_llm_mori.serve.messages import Order
+from rtp_llm_mori.serve.messages import Request
 from rtp_llm_mori.serve.preprocess import ServedModel
-from rtp_llm_mori.serve.protocol import ChatBody, CompletionBody, Refusal
-from rtp_llm_mori.serve.request_table import Desk
+from rtp_llm_mori.serve.protocol import ApiError, ChatCompletionRequest, CompletionRequest
+from rtp_llm_mori.serve.request_table import RequestTable
 from rtp_llm_mori.serve.server import bind, serving
 from tests.serve.clients import KEY, Client, openai, wait_until
 from tests.serve.engines import alone, load
@@ -28,18 +28,18 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 
 @pytest.fixture(scope="module")
 def client(checkpoint):
-    batcher, desk = load(checkpoint), Desk(1, 8, MAX_REQUESTS)
-    model = ServedModel("org/small", TOKENIZER, GenerationConfig(), VOCABULARY, batcher.context)
-    engine = threading.Thread(target=run_engine, args=(batcher, desk, threading.Event()), daemon=True)
-    with serving(make_app(model, desk, KEY, MAX_BODY), bind("127.0.0.1", 0)) as url:
+    batcher, table = load(checkpoint), RequestTable(1, 8, MAX_REQUESTS)
+    model = ServedModel("org/small", TOKENIZER, GenerationConfig(), VOCABULARY, batcher.max_model_len)
+    engine = threading.Thread(target=run_engine, args=(batcher, table, threading.Event()), daemon=True)
+    with serving(make_app(model, table, KEY, MAX_BODY), bind("127.0.0.1", 0)) as url:
         engine.start()
         yield Client(url, model.name)
-        desk.fail("the tests are over")
+        table.fail("the tests are over")
     engine.join()
 
 
 def expected_text(checkpoint, prompt, count):
-    tokens = alone(stock_model(checkpoint), Order("", TOKENIZER.encode(prompt), count))
+    tokens = alone(stock_model(checkpoint), Request("", TOKENIZER.encode(prompt), count))
     return TOKENIZER.decode(tokens, skip_special_tokens=True)
 
 
@@ -157,13 +157,13 @@ def test_a_full_queue_refuses_and_a_disconnect_frees_a_slot(client):
 
 def test_sampling_defaults_to_what_the_model_recommends():
     model = ServedModel("m", TOKENIZER, GenerationConfig(do_sample=True, temperature=0.6, top_k=20), VOCABULARY, 99)
-    order = model.order(CompletionBody(prompt="a", top_k=-1, top_p=0.5))
-    assert (order.temperature, order.top_p, order.top_k) == (0.6, 0.5, 0)
+    request = model.make_request(CompletionRequest(prompt="a", top_k=-1, top_p=0.5))
+    assert (request.temperature, request.top_p, request.top_k) == (0.6, 0.5, 0)
 
 
 @pytest.mark.parametrize(("template", "cause"), [(None, "no chat template"), ("{{ raise_exception('odd') }}", "odd")])
 def test_a_chat_that_the_model_cannot_take_is_refused(template, cause):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = template
-    with pytest.raises(Refusal, match=cause):
-        ServedModel("m", tokenizer, GenerationConfig(), VOCABULARY, 99).order(ChatBody(**HELLO))
+    with pytest.raises(ApiError, match=cause):
+        ServedModel("m", tokenizer, GenerationConfig(), VOCABULARY, 99).make_request(ChatCompletionRequest(**HELLO))

@@ -11,31 +11,37 @@ BYTES = byte_tokenizer()
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
 
-def pieces(tokenizer, tokens, continues_text=False):
+def deltas(tokenizer, tokens, continues_text=False):
     detokenizer = Detokenizer(tokenizer, continues_text)
     return [detokenizer.push([token], at == len(tokens)) for at, token in enumerate(tokens, 1)]
 
 
 def test_characters_are_never_split():
-    assert pieces(BYTES, BYTES.encode("aé語🙂")) == ["a", "", "é", "", "", "語", "", "", "", "🙂"]
+    assert deltas(BYTES, BYTES.encode("aé語🙂")) == ["a", "", "é", "", "", "語", "", "", "", "🙂"]
 
 
 @quick
 @given(st.lists(st.integers(0, PAD), max_size=12))
-def test_pieces_join_to_the_whole_text_even_from_broken_bytes(tokens):
-    assert "".join(pieces(BYTES, tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
+def test_deltas_join_to_the_whole_text_even_from_broken_bytes(tokens):
+    assert "".join(deltas(BYTES, tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(("continues_text", "expected"), [(False, ["one", " two"]), (True, [" one", " two"])])
 def test_spaces_survive_a_decoder_that_drops_a_leading_one(continues_text, expected):
     words = Tokenizer(models.WordLevel({"▁a": 0, "▁one": 1, "▁two": 2}))
     words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    assert pieces(PreTrainedTokenizerFast(tokenizer_object=words), [1, 2], continues_text) == expected
+    assert deltas(PreTrainedTokenizerFast(tokenizer_object=words), [1, 2], continues_text) == expected
+
+
+def test_a_stray_byte_after_a_whole_character_loses_no_text():
+    words = Tokenizer(models.WordLevel({"a": 0, "<0xC3>": 1, "<0xA9>": 2, "b": 3}))
+    words.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert "".join(deltas(PreTrainedTokenizerFast(tokenizer_object=words), [1, 2, 2, 3, 3])) == "é\ufffdbb"
 
 
 @quick
 @given(st.lists(st.text("abc", max_size=3), min_size=1), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
-def test_stop_strings_are_found_across_pieces_and_never_shown(parts, strings):
+def test_stop_strings_are_found_across_deltas_and_never_shown(parts, strings):
     stops, seen, shown = StopStrings(strings), "", ""
     for at, part in enumerate(parts, 1):
         seen += part
