@@ -16,6 +16,8 @@ using Words = std::vector<std::string>;
 // RTP-LLM's spellings.
 const Words kTrue = {"yes", "true", "t", "1", "on"};
 const Words kFalse = {"no", "false", "f", "0", "off"};
+// These keep RTP-LLM's variables. The others' names are too common: EXECUTOR may well be another program's.
+const Words kUnprefixed = {"use_mori_ep", "fake_balance_expert"};
 
 Rule Any() { return {}; }
 Rule Range(double lowest, double highest) { return {lowest, highest, {}}; }
@@ -111,7 +113,10 @@ Value Option::Parse(std::string_view text, std::string_view source) const {
       Get(MoeConfig{}));
 }
 
-std::string Option::EnvironmentVariable() const { return scope == kRuntime ? Recased(name, std::toupper) : ""; }
+std::string Option::EnvironmentVariable() const {
+  if (scope == kModel) return "";
+  return (Contains(kUnprefixed, name) ? "" : "RTP_LLM_MORI_") + Recased(name, std::toupper);
+}
 
 const std::vector<Option>& Options() {
 #define MOE_OPTION(type, name, initial, scope, rule, help) {#name, &MoeConfig::name, scope, rule, help},

@@ -16,9 +16,9 @@ namespace rtp_llm_mori {
   X(int64_t, expert_num, 0, kModel, Range(1, 1 << 14), "routed experts, over all ranks")                   \
   X(int64_t, moe_k, 0, kModel, Range(1, 128), "experts for each token")                                    \
   X(std::string, activation, "silu", kModel, OneOf({"silu", "gelu", "gelu_tanh", "relu", "gpt_oss"}),      \
-    "the gate's function")                                                                                 \
+    "the function between an expert's two GEMMs")                                                          \
   X(double, swiglu_limit, 0, kModel, Range(0, 1e9),                                                        \
-    "clamp on gate and up; 0 means none, or 7 for gpt_oss")                                                \
+    "clamp on the activation's inputs; 0 means none, or 7 for gpt_oss")                                    \
   X(double, swiglu_alpha, 1.702, kModel, Range(0, 1e9), "slope of the sigmoid in gpt_oss")                 \
   X(std::string, activation_dtype, "auto", kModel, OneOf({"auto", "bfloat16", "float16", "float32"}),      \
     "dtype of the tokens; auto is that of the weights, or bfloat16 if they are quantised")                 \

@@ -4,16 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rtp_llm_mori.comm.coordinator import ALONE as ALONE
     from rtp_llm_mori.comm.coordinator import Coordinator as Coordinator
+    from rtp_llm_mori.comm.coordinator import Group as Group
     from rtp_llm_mori.comm.heartbeat import with_heartbeat as with_heartbeat
     from rtp_llm_mori.config import MoeConfig as MoeConfig
     from rtp_llm_mori.executors.base import Executor as Executor
     from rtp_llm_mori.factory import FusedMoeFactory as FusedMoeFactory
+    from rtp_llm_mori.factory import build_executor as build_executor
     from rtp_llm_mori.hosts.transformers import from_pretrained as from_pretrained
     from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert as FakeBalanceExpert
     from rtp_llm_mori.layer.module import FusedMoe as FusedMoe
     from rtp_llm_mori.routers.base import Handle as Handle
     from rtp_llm_mori.routers.base import Router as Router
+    from rtp_llm_mori.spec.activation import Activation as Activation
     from rtp_llm_mori.spec.error_flags import ErrorFlag as ErrorFlag
     from rtp_llm_mori.spec.error_flags import ErrorFlags as ErrorFlags
     from rtp_llm_mori.spec.layer_spec import LayerSpec as LayerSpec
@@ -23,6 +27,8 @@ if TYPE_CHECKING:
 
 # Each is imported on first use: torch takes seconds, which `--help` and a plugin that is switched off must not pay.
 _MODULES = {
+    "ALONE": "comm.coordinator",
+    "Activation": "spec.activation",
     "Coordinator": "comm.coordinator",
     "ErrorFlag": "spec.error_flags",
     "ErrorFlags": "spec.error_flags",
@@ -31,12 +37,14 @@ _MODULES = {
     "FakeBalanceExpert": "layer.fake_balance",
     "FusedMoe": "layer.module",
     "FusedMoeFactory": "factory",
+    "Group": "comm.coordinator",
     "Handle": "routers.base",
     "LayerSpec": "spec.layer_spec",
     "MoeConfig": "config",
     "PeerError": "utils.errors",
     "Router": "routers.base",
     "Rows": "spec.rows",
+    "build_executor": "factory",
     "from_pretrained": "hosts.transformers",
     "with_heartbeat": "comm.heartbeat",
 }

@@ -8,13 +8,12 @@ from itertools import groupby
 from types import TracebackType
 
 import torch
-import torch.distributed as dist
 
-from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.comm.coordinator import ALONE, Coordinator, Group
 from rtp_llm_mori.comm.step import Steps
 from rtp_llm_mori.comm.tensor_parallel import Gather, TpGroup
-from rtp_llm_mori.comm.watchdog import Watchdog
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
+from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.formats import DENSE_FORMATS
 from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.routers.base import Router
@@ -34,12 +33,11 @@ _MAY_DIFFER = ("timeout_s", "tuning_file")
 class FusedMoeFactory:
     """One for each model. Every rank of `group` builds it, and calls its methods, in the same order.
 
+    `group` defaults to the whole torch.distributed job, if there is one; `ALONE` is this rank by itself.
     `tp_gather` is the host's own all-gather over its tensor-parallel group, where only that can be captured.
     """
 
-    def __init__(
-        self, config: MoeConfig, group: dist.ProcessGroup | None = None, *, tp_gather: Gather | None = None
-    ) -> None:
+    def __init__(self, config: MoeConfig, group: Group = None, *, tp_gather: Gather | None = None) -> None:
         self.config = config = config.replace()  # a copy, so that later edits change nothing
         self.coordinator = coordinator = Coordinator(group, config.timeout_s)
         self.placement = Placement(config.expert_num, coordinator.size, coordinator.rank)
@@ -50,13 +48,12 @@ class FusedMoeFactory:
         self._tp_gather = tp_gather
 
         coordinator.agree("the configuration", {k: v for k, v in config.to_dict().items() if k not in _MAY_DIFFER})
-        if missing := [name for name in SHAPE_FIELDS if not getattr(config, name)]:
-            raise ValueError(f"MoeConfig needs {', '.join(missing)} to build layers")
+        _check_shape(config)
         if coordinator.size % config.tp_size:
             raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {coordinator.size}")
         with coordinator.all_or_none("the libraries"):
             check_libraries(config)
-        self._tuned = Tuned.read(config.tuning_file, coordinator)
+        self._tuned = Tuned.read(config, coordinator)
         hosts = coordinator.exchange("the topology", socket.gethostname())
         self._ranks_per_node = tuple(len(list(ranks)) for _, ranks in groupby(hosts))
         if config.fake_balance_expert and coordinator.rank == 0:
@@ -69,20 +66,16 @@ class FusedMoeFactory:
 
     def create(self, weights: ExpertWeights) -> FusedMoe:
         """The next layer, on the weights' device."""
-        config, index = self.config, len(self.layers)
+        index = len(self.layers)
         with self.coordinator.all_or_none(f"checking layer {index}"):
-            weights = weights.checked(
-                len(self.placement.local), config.hidden_size, config.intermediate_size, Activation.of(config).gated
-            )
+            weights = _checked(weights, self.config, self.placement)
             case = self.case(weights)
             choice = self._tuned.choose(case)
         strategy = choice.strategy
         kind = {"format": case.format.name, "activation dtype": str(case.dtype), "biases": case.has_bias}
         chosen = {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
         self.coordinator.agree(f"layer {index}'s kind", {**kind, **chosen})
-        error_flags = self._steps.error_flags = self._steps.error_flags or ErrorFlags(
-            case.hardware.device, config.expert_num
-        )
+        error_flags = self._steps.error_flags(case.hardware.device)
         with torch.cuda.device_of(weights.gate_up), self.coordinator.all_or_none(f"building layer {index}"):
             router = self._router(case, strategy, error_flags)
             executor = strategy.executor(case, weights, error_flags)
@@ -136,8 +129,6 @@ class FusedMoeFactory:
         except BaseException as error:
             self._steps.abandon(error)
             raise
-        if self._steps.watchdog:
-            self._steps.watchdog.stop()
         for router in self._routers.values():
             router.close()
         self.coordinator.close("it was closed")
@@ -153,28 +144,62 @@ class FusedMoeFactory:
 
     def case(self, weights: ExpertWeights) -> LayerSpec:
         """What the strategy for a layer with these weights is chosen by."""
-        device, stored = weights.gate_up.device, weights.gate_up.dtype
+        device = weights.gate_up.device
         if self.layers and device != (first := self.layers[0].case.hardware.device):
             raise ValueError(f"these weights are on {device} and earlier layers on {first}; a rank has one device")
-        asked = self.config.activation_dtype
-        usual = stored if stored in DENSE_FORMATS else torch.bfloat16
-        dtype = usual if asked == "auto" else getattr(torch, asked)
-        if stored in DENSE_FORMATS and dtype != stored:
-            raise ValueError(f"the weights are {stored} and activation_dtype is {asked}; convert the weights")
-        hardware = probe(device)
-        return LayerSpec(
-            self.config, hardware, self.placement, weights.format, dtype, weights.has_bias, self._ranks_per_node
-        )
+        return _layer_spec(weights, self.config, self.placement, self._ranks_per_node)
 
     def _router(self, case: LayerSpec, strategy: Strategy, error_flags: ErrorFlags) -> Router:
         """Layers share a router wherever their tokens look alike."""
-        device, rank, tp_size = case.hardware.device, self.coordinator.rank, self.config.tp_size
+        device, tp_size = case.hardware.device, self.config.tp_size
         wire = strategy.wire.quantization if strategy.wire else None
         key = (strategy.router, case.dtype, wire)
         if key not in self._routers:
             self._routers[key] = strategy.router(case, self.coordinator, error_flags, wire)
         if tp_size > 1 and self._tp is None:
             self._tp = TpGroup(self.coordinator, tp_size, device, self._tp_gather)
-        if self._routers[key].can_stall and self._steps.watchdog is None:
-            self._steps.watchdog = Watchdog(device, rank, self.config.timeout_s)
+        if self._routers[key].can_stall:
+            self._steps.watch(device)
         return self._routers[key]
+
+
+def build_executor(config: MoeConfig, weights: ExpertWeights, *, ep_size: int = 1, rank: int = 0) -> Executor:
+    """The executor that `rank` of `ep_size` would get for its experts, for a host that moves tokens itself.
+
+    No other rank takes part. Call `run` on it, and `error_flags.take()` for the errors that a GPU found.
+    """
+    _check_shape(config)
+    if not 0 <= rank < min(ep_size, config.expert_num):
+        raise ValueError(f"rank is {rank}; it must be from 0 and below both ep_size ({ep_size}) and expert_num")
+    config = config.replace(router="auto", use_mori_ep=False)
+    check_libraries(config)
+    placement = Placement(config.expert_num, ep_size, rank)
+    weights = _checked(weights, config, placement)
+    case = _layer_spec(weights, config, placement, (ep_size,))
+    choice = Tuned.read(config, Coordinator(ALONE, config.timeout_s)).choose(case)
+    with torch.cuda.device_of(weights.gate_up):
+        executor = choice.strategy.executor(case, weights, ErrorFlags(case.hardware.device, config.expert_num))
+        choice.apply(None, executor)
+    return executor
+
+
+def _check_shape(config: MoeConfig) -> None:
+    if missing := [name for name in SHAPE_FIELDS if not getattr(config, name)]:
+        raise ValueError(f"MoeConfig needs {', '.join(missing)} to build layers")
+
+
+def _checked(weights: ExpertWeights, config: MoeConfig, placement: Placement) -> ExpertWeights:
+    gated = Activation.of(config).gated
+    return weights.checked(len(placement.local), config.hidden_size, config.intermediate_size, gated)
+
+
+def _layer_spec(
+    weights: ExpertWeights, config: MoeConfig, placement: Placement, ranks_per_node: tuple[int, ...]
+) -> LayerSpec:
+    stored, asked = weights.gate_up.dtype, config.activation_dtype
+    usual = stored if stored in DENSE_FORMATS else torch.bfloat16
+    dtype = usual if asked == "auto" else getattr(torch, asked)
+    if stored in DENSE_FORMATS and dtype != stored:
+        raise ValueError(f"the weights are {stored} and activation_dtype is {asked}; convert the weights")
+    hardware = probe(weights.gate_up.device)
+    return LayerSpec(config, hardware, placement, weights.format, dtype, weights.has_bias, ranks_per_node)

@@ -18,7 +18,8 @@ def pytest_collection_finish():
     """More imports for ranks to share. Not with a GPU, which one of them might open, so that no fork could use it."""
     if not torch.cuda.device_count():
         more = ["triton.runtime.interpreter", "torch.distributed.tensor"]  # `assert_close` imports the second
-        more += ["rtp_llm_mori.hosts.transformers"] * ("transformers" in sys.modules)
+        if "transformers" in sys.modules:
+            more.append("rtp_llm_mori.hosts.transformers")
         ranks.CONTEXT.set_forkserver_preload([*ranks.PRELOADED, *more])
 
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 # Ranks fork from a server that has imported these, which saves each of them seconds.
-PRELOADED = ["torch", "pytest", "rtp_llm_mori"]
+PRELOADED = ["torch", "pytest", "rtp_llm_mori.factory"]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOADED)
 

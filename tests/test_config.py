@@ -34,12 +34,12 @@ def test_booleans_take_rtp_llms_spellings(monkeypatch, text, value):
         ("USE_MORI_EP", "ture"),
         ("USE_MORI_EP", "y"),
         ("FAKE_BALANCE_EXPERT", ""),
-        ("MAX_TOKENS_PER_RANK", "4k"),
-        ("MAX_TOKENS_PER_RANK", "1.5"),
-        ("MAX_TOKENS_PER_RANK", "0"),
-        ("MAX_TOKENS_PER_RANK", "9" * 30),
-        ("TIMEOUT_S", "nan"),
-        ("WIRE_FORMAT", "int4"),
+        ("RTP_LLM_MORI_MAX_TOKENS_PER_RANK", "4k"),
+        ("RTP_LLM_MORI_MAX_TOKENS_PER_RANK", "1.5"),
+        ("RTP_LLM_MORI_MAX_TOKENS_PER_RANK", "0"),
+        ("RTP_LLM_MORI_MAX_TOKENS_PER_RANK", "9" * 30),
+        ("RTP_LLM_MORI_TIMEOUT_S", "nan"),
+        ("RTP_LLM_MORI_WIRE_FORMAT", "int4"),
     ],
 )
 def test_a_bad_variable_is_named_with_its_value(monkeypatch, variable, text):
@@ -113,3 +113,14 @@ def test_the_stub_and_the_manual_list_every_field():
     assert declared == {option.name: type(option.default).__name__ for option in MoeConfig.options()}
     manual = (ROOT / "docs/options.md").read_text()
     assert [name for name in declared if f"| `{name}` |" not in manual] == []
+
+
+def test_another_programs_variables_are_not_read(monkeypatch):
+    monkeypatch.setenv("EXECUTOR", "kubernetes")
+    monkeypatch.setenv("WIRE_FORMAT", "fp8")
+    assert MoeConfig.from_env() == MoeConfig()
+    assert {option.env for option in MoeConfig.options() if not option.env.startswith("RTP_LLM_MORI_")} == {
+        "",
+        "USE_MORI_EP",
+        "FAKE_BALANCE_EXPERT",
+    }

@@ -44,7 +44,7 @@ def layer(config=CONFIG, format="bf16", device="cpu"):
     ],
     ids=lambda fields: fields["activation"],
 )
-def test_every_format_and_gate_matches_the_reference(format, fields):
+def test_every_format_and_activation_matches_the_reference(format, fields):
     config = CONFIG.replace(**fields)
     weights = random_weights(config, format, bias=True)
     x, *routes = random_batch(config, 9, activation_dtype(format))
@@ -217,5 +217,5 @@ def test_it_compiles_whole_for_any_batch(device):
 
 def test_importing_needs_torch_alone():
     hidden = "import sys; sys.modules.update(dict.fromkeys(['triton', 'transformers', 'mori', 'aiter']))"
-    check = "import rtp_llm_mori, torch; sys.exit(torch.cuda.is_initialized())"
+    check = "import rtp_llm_mori.factory, torch; sys.exit(torch.cuda.is_initialized())"
     assert subprocess.run([sys.executable, "-c", f"{hidden}; {check}"]).returncode == 0

@@ -13,7 +13,7 @@ from torch import Tensor
 class Communicator:
     """A gloo or NCCL communicator that belongs to no process group.
 
-    The host's groups have the host's timeout, and only the whole job can add one. A link has its own
+    The host's groups have the host's timeout, and only the whole job can add one. This has its own
     timeout, needs only its members, and can be dropped, which peers on gloo notice at once.
     """
 

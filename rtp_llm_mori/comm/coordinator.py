@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -20,14 +21,24 @@ _LENGTH = 4
 _STORE_S = 1.0
 
 
+class Alone(Enum):
+    ALONE = "alone"
+
+
+ALONE = Alone.ALONE  # as a group: this rank by itself, even inside a torch.distributed job
+Group = dist.ProcessGroup | Alone | None
+
+
 class Coordinator:
     """The ranks of `group`, of the world if there is none, or else this process alone."""
 
-    def __init__(self, group: dist.ProcessGroup | None, timeout_s: float) -> None:
-        if group is None and dist.is_initialized():
+    def __init__(self, group: Group, timeout_s: float) -> None:
+        if group is ALONE:
+            group = None
+        elif group is None and dist.is_initialized():
             group = dist.group.WORLD
         if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise ValueError(f"group is {group!r}; pass a process group that this rank belongs to")
+            raise ValueError(f"group is {group!r}; pass a process group that this rank belongs to, or ALONE")
         self.group, self.timeout_s = group, timeout_s
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.ended: str | None = None  # why no more calls are possible
@@ -42,9 +53,9 @@ class Coordinator:
             self._control = self.connect(_CPU)
 
     def connect(self, device: torch.device, ranks: range | None = None) -> Communicator:
-        """A new link among `ranks`, all by default. Every rank connects equally often."""
+        """A new communicator among `ranks`, all by default. Every rank connects equally often."""
         ranks = ranks or range(self.size)
-        store = dist.PrefixStore(f"link/{len(self._communicators)}/{ranks.start}", self._store)
+        store = dist.PrefixStore(f"communicator/{len(self._communicators)}/{ranks.start}", self._store)
         communicator = partial(Communicator, store, ranks.index(self.rank), len(ranks), device, self.timeout_s)
         with self.translate_errors("connecting"):
             self._communicators.append(call_with_timeout(self.timeout_s + _STORE_S, communicator, device))
@@ -106,7 +117,7 @@ class Coordinator:
             self.close(reason)
 
     def close(self, reason: str) -> None:
-        """Drop every link, so that no peer waits for this rank."""
+        """Drop every communicator, so that no peer waits for this rank."""
         self.ended = self.ended or reason
         for communicator in self._communicators:
             communicator.close()
@@ -116,7 +127,7 @@ class Coordinator:
         mine = first = f"rank {self.rank} left: {reason}"
         if self._store is not None:
             with suppress(RuntimeError):  # the store may have gone with its rank
-                first = call_with_timeout(_STORE_S, partial(self._store.compare_set, "farewell", "", mine)).decode()
+                first = call_with_timeout(_STORE_S, partial(self._store.compare_set, "abort_reason", "", mine)).decode()
         return None if first == mine else first
 
     def _gather(self, topic: str, message: Any) -> list[Any]:

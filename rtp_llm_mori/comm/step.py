@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import TypeGuard
 
+import torch
+
 from rtp_llm_mori.comm.communicator import is_capturing
 from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.comm.watchdog import Watchdog
@@ -21,10 +23,11 @@ class Steps:
     """The state that a factory's layers share between calls."""
 
     def __init__(self, config: MoeConfig, coordinator: Coordinator) -> None:
-        self.coordinator = coordinator
+        self._coordinator = coordinator
         self.plan: Plan | None = None  # of the open step
-        self.error_flags: ErrorFlags | None = None  # these two need the device, which the first layer brings
+        self._error_flags: ErrorFlags | None = None  # these two need the device, which the first layer brings
         self.watchdog: Watchdog | None = None
+        self._config = config
         self._chunk_size, self._tp_size = config.max_tokens_per_rank, config.tp_size
         self._refusal: Exception | None = None  # raised when the open step ends
         self._pending_error: Exception | None = None  # raised here already; the next agreement tells the others
@@ -33,12 +36,24 @@ class Steps:
         self._plans = 0
         self._order: int | None = 0
 
+    def error_flags(self, device: torch.device) -> ErrorFlags:
+        """Those that every step reads as it ends."""
+        self._error_flags = self._error_flags or ErrorFlags(device, self._config.expert_num)
+        return self._error_flags
+
+    def watch(self, device: torch.device) -> None:
+        """From now on, a step that stalls ends the process."""
+        self.watchdog = self.watchdog or Watchdog(device, self._coordinator.rank, self._config.timeout_s)
+
+    def check_open(self) -> None:
+        self._coordinator.check_open()
+
     def agree(self, topic: str, num_tokens: int, refusal: Exception | None = None) -> Plan:
         """The plan for what the ranks hold. One rank's refusal makes them all raise."""
         self._check_can_open()
-        if self.coordinator.size == 1 and not refusal:
+        if self._coordinator.size == 1 and not refusal:
             return make_plan((num_tokens,), self._chunk_size)
-        if self.coordinator.size > 1 and is_capturing():
+        if self._coordinator.size > 1 and is_capturing():
             raise RuntimeError(
                 "ranks cannot agree inside a graph; open `with factory.step(num_tokens) as plan:` around "
                 "the capture and around each replay, and key graphs by the plan"
@@ -51,9 +66,9 @@ class Steps:
                 return self.agree(_STEP, int(num_tokens))
             return self.agree(_STEP, 0, ValueError(f"num_tokens is {num_tokens!r}; pass an int from 0, or counts"))
         self._check_can_open()
-        if not isinstance(counts, Sized) or len(counts) != self.coordinator.size or not all(map(_is_count, counts)):
+        if not isinstance(counts, Sized) or len(counts) != self._coordinator.size or not all(map(_is_count, counts)):
             error = ValueError(
-                f"counts is {counts!r}; pass a list of {self.coordinator.size} ints from 0, one for each rank"
+                f"counts is {counts!r}; pass a list of {self._coordinator.size} ints from 0, one for each rank"
             )
             self._abort_if_distributed(error)  # they may have gone ahead, on a plan that this rank cannot know
             raise error
@@ -86,13 +101,13 @@ class Steps:
                 watchdog.end_step()
         self._order = hash((self._order, *calls)) if calls and self._order is not None else None
         if error_found := refusal or self._device_error():
-            if self.coordinator.size > 1:
+            if self._coordinator.size > 1:
                 self._pending_error = PeerError(f"an earlier step went wrong: {describe(error_found)}")
             raise error_found
 
     def enter_layer(self, index: int, refusal: Exception | None) -> None:
-        self.coordinator.check_open()
-        if refusal and self.coordinator.size == 1:
+        self._coordinator.check_open()
+        if refusal and self._coordinator.size == 1:
             raise refusal
         self._refusal = self._refusal or refusal
         self._calls.append(index)
@@ -107,26 +122,33 @@ class Steps:
         except PeerError as error:
             if error is not already_raised:
                 raise
+        if self.watchdog:
+            self.watchdog.stop()
+
+    def fail_round(self, error: BaseException) -> None:
+        """A round may be half done, so the next would meet its leftovers, even if the host catches the error."""
+        if self._coordinator.size > 1 or self.watchdog:
+            self.abandon(error)
 
     def abandon(self, error: BaseException) -> None:
         if self.watchdog:
             self.watchdog.stop()
-        self.coordinator.leave(describe(error))
+        self._coordinator.leave(describe(error))
 
     def _abort_if_distributed(self, error: BaseException) -> None:
         """A rank without peers can carry on after any error."""
-        if self.coordinator.size > 1:
+        if self._coordinator.size > 1:
             self.abandon(error)
 
     def _check_can_open(self) -> None:
-        self.coordinator.check_open()
+        self._coordinator.check_open()
         if self.plan is not None:
             raise RuntimeError("a step is already open; steps do not nest")
 
     def _exchange(self, topic: str, num_tokens: int | None, refusal: Exception | None) -> list[int | None]:
         mine, error = (num_tokens, self._plans, self._order), refusal or self._pending_error
         self._plans, self._order, self._pending_error = 0, 0, None
-        counts, plans, orders = zip(*self.coordinator.exchange(topic, mine, error), strict=True)
+        counts, plans, orders = zip(*self._coordinator.exchange(topic, mine, error), strict=True)
         if len(set(plans)) > 1:
             raise PeerError("ranks gave step() different counts, so those steps' results are wrong")
         if len(set(orders) - {None}) > 1:
@@ -140,7 +162,7 @@ class Steps:
         return make_plan(tuple(cdiv(count, tp_size) for count in counts), self._chunk_size)
 
     def _device_error(self) -> Exception | None:
-        message = self.error_flags and self.error_flags.take()
+        message = self._error_flags and self._error_flags.take()
         return ValueError(message) if message else None
 
 

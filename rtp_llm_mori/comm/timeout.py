@@ -19,6 +19,10 @@ def device_guard(device: torch.device | None) -> torch.cuda.device:
     return torch.cuda.device(device if device and device.type == "cuda" else -1)
 
 
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
 def call_with_timeout(seconds: float, work: Callable[[], T], device: torch.device | None = None) -> T:
     """What `work` returns or raises, on a daemon thread."""
     outcome: Future[T] = Future()
@@ -30,7 +34,7 @@ def call_with_timeout(seconds: float, work: Callable[[], T], device: torch.devic
         except Exception as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="rtp_llm_mori deadline", daemon=True)
+    thread = threading.Thread(target=run, name="rtp_llm_mori timeout", daemon=True)
     thread.start()
     thread.join(seconds)
     if not outcome.done():

@@ -1,4 +1,4 @@
-"""Ends the process when a step never finishes."""
+"""Ends the process when the device never finishes its work."""
 
 import logging
 import os
@@ -6,6 +6,8 @@ import threading
 import time
 
 import torch
+
+from rtp_llm_mori.comm.timeout import synchronize
 
 _log = logging.getLogger(__name__)
 
@@ -19,12 +21,13 @@ class Watchdog:
 
     @torch.inference_mode(False)  # or a call outside that mode could not write these tensors
     def __init__(self, device: torch.device, rank: int, timeout_s: float) -> None:
-        self._rank, self._timeout_s = rank, timeout_s
+        self._device, self._rank, self._timeout_s = device, rank, timeout_s
         self._on_device = torch.zeros(1, dtype=torch.int64, device=device)
         self._finished = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self._started = 0
         self._layer: int | None = None
         self._last_progress = time.monotonic()
+        self._exiting = False
         self._stopping, self._wake = False, threading.Event()
         threading.Thread(target=self._watch, name="rtp_llm_mori watchdog", daemon=True).start()
 
@@ -37,6 +40,16 @@ class Watchdog:
 
     def end_step(self) -> None:
         self._finished.copy_(self._on_device.fill_(self._started), non_blocking=True)
+
+    def wait_at_exit(self, timeout_s: float) -> None:
+        """Return once the device is idle, or else end the process."""
+        self._timeout_s, self._exiting = timeout_s, True
+        self.begin_step()
+        self.stop()
+        try:
+            synchronize(self._device)
+        finally:
+            self._finished.fill_(self._started)
 
     def stop(self) -> None:
         """It first sees the steps already begun to their end: a host may catch an error and wait for the device."""
@@ -51,9 +64,13 @@ class Watchdog:
             if finished[0] != seen:
                 seen, self._last_progress = int(finished[0]), time.monotonic()
             if seen < self._started and time.monotonic() - self._last_progress > self._timeout_s:
-                _log.critical(
-                    f"rank {self._rank}: step {seen + 1} has stalled for timeout_s ({self._timeout_s:g} s), with "
-                    f"layer {self._layer} the last one launched. Another rank has died or stopped, and a "
-                    "dispatch or combine is still waiting for it. Ending this process."
-                )
+                _log.critical(f"rank {self._rank}: {self._stall(seen + 1)} Ending this process.")
                 os._exit(1)
+
+    def _stall(self, step: int) -> str:
+        if self._exiting:
+            return "a kernel still waits for a lost rank, so nothing can be cleaned up."
+        return (
+            f"step {step} has stalled for timeout_s ({self._timeout_s:g} s), with layer {self._layer} the last one "
+            "launched. Another rank has died or stopped, and a dispatch or combine is still waiting for it."
+        )

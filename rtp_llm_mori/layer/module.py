@@ -1,5 +1,6 @@
 """The module that a host calls."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from rtp_llm_mori.comm.step import Steps
 from rtp_llm_mori.comm.tensor_parallel import TpGroup
+from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.layer.chunks import run_chunks
 from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert
@@ -71,7 +73,7 @@ class FusedMoe(nn.Module):
             dp_rank, dp_size = placement.rank // config.tp_size, placement.ep_size // config.tp_size
             balance = FakeBalanceExpert(config.expert_num, config.moe_k, dp_rank, dp_size, placement.ep_size)
             self.fake_balance = balance.to(device)
-        self._key = id(self)
+        self._key = _new_key(config, index)
         _layers[self._key] = self
 
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ class FusedMoe(nn.Module):
 
     def warmup(self) -> None:
         """Compile every kernel that any batch could need. It involves no other rank."""
-        self._steps.coordinator.check_open()
+        self._steps.check_open()
         with torch.cuda.device(self._gpu):
             if self.strategy.wire:
                 self.strategy.wire.warmup()
@@ -114,9 +116,7 @@ class FusedMoe(nn.Module):
             with torch.cuda.device(self._gpu):
                 out = self._compute(plan, *(self._no_tokens() if refusal else (x, weights, ids)))
         except BaseException as error:
-            # A round may be half done, so the next would meet its leftovers, even if the host catches this.
-            if self._steps.coordinator.size > 1 or self.router.can_stall:
-                self._steps.abandon(error)
+            self._steps.fail_round(error)
             raise
         return torch.full_like(x, torch.nan) if refusal and isinstance(x, Tensor) and x.is_floating_point() else out
 
@@ -151,14 +151,26 @@ class FusedMoe(nn.Module):
 
 
 # An operator's arguments cannot be Python objects, so it finds its layer by key.
-_layers: WeakValueDictionary[int, FusedMoe] = WeakValueDictionary()
+_layers: WeakValueDictionary[str, FusedMoe] = WeakValueDictionary()
+_built: Counter[str] = Counter()
+
+
+def _new_key(config: MoeConfig, index: int) -> str:
+    """The same in every process that builds the same models, since compiled graphs are cached on disk.
+
+    Models of one shape differ by the order they were built in. No key is used twice, so a graph that
+    outlives its layer fails and does not run another's.
+    """
+    name = f"{'x'.join(str(getattr(config, field)) for field in SHAPE_FIELDS)} layer {index}"
+    _built[name] += 1
+    return f"{name} of model {_built[name]}"
 
 
 @torch.library.custom_op("rtp_llm_mori::fused_moe", mutates_args=())
-def _fused_moe(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: int) -> Tensor:
+def _fused_moe(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: str) -> Tensor:
     return _layers[key].forward(hidden_states.detach(), topk_weights.detach(), topk_ids)
 
 
 @_fused_moe.register_fake
-def _(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: int) -> Tensor:
+def _(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: str) -> Tensor:
     return hidden_states.new_empty(hidden_states.shape)

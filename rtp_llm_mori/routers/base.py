@@ -27,7 +27,8 @@ class Router(Tunable, ABC):
     """Carries tokens to the ranks that own their experts, and the results back. One serves all layers."""
 
     name: ClassVar[str]  # as `MoeConfig.router` spells it
-    is_mori: ClassVar[bool] = False
+    # A boolean option. While that is on only its routers are chosen, and while it is off they must be named.
+    asked_for_by: ClassVar[str | None] = None
     can_stall = False  # whether a lost rank leaves it waiting where no exception can reach
 
     def __init__(

@@ -11,7 +11,7 @@ class ErrorFlag(IntEnum):
 
 
 class ErrorFlags:
-    """One int32 flag for each `ErrorFlag`. A kernel reports by storing 1 to `flags[fault]`.
+    """One int32 flag for each `ErrorFlag`. A kernel reports by storing 1 to `flags[flag]`.
 
     On a GPU the flags are pinned host memory, so a healthy call costs no copy and no wait.
     """
@@ -26,14 +26,14 @@ class ErrorFlags:
             "give every rank the same counts, and replay a graph only under the plan it was captured with",
         }
 
-    def report(self, fault: ErrorFlag) -> None:
-        self._seen[fault] = 1
+    def report(self, flag: ErrorFlag) -> None:
+        self._seen[flag] = 1
 
     def take(self) -> str | None:
         """What has been reported since the last call, if anything."""
         if not any(self._seen):
             return None
-        found = [fault for fault in ErrorFlag if self._seen[fault]]
-        for fault in found:
-            self._seen[fault] = 0
-        return "; ".join(self._messages[fault] for fault in found)
+        found = [flag for flag in ErrorFlag if self._seen[flag]]
+        for flag in found:
+            self._seen[flag] = 0
+        return "; ".join(self._messages[flag] for flag in found)

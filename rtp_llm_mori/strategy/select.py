@@ -2,12 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib.metadata import entry_points
-from itertools import product
-from typing import Any, TypeVar
+from itertools import product, takewhile
+from typing import Any, NamedTuple
 
-from rtp_llm_mori.config import MoeConfig
+from rtp_llm_mori.config import MoeConfig, source_of
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
@@ -18,10 +16,11 @@ from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.routers.local import LocalRouter
 from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, MoriEpLowLatencyRouter, why_unusable
 from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.strategy.plugins import plugins
+from rtp_llm_mori.utils.versions import require
 from rtp_llm_mori.wire import Wire
 
-Part = TypeVar("Part", type[Router], type[Executor])
-
+_KINDS = ("router", "executor")
 # Best first. Those that other packages add come before these.
 ROUTERS: tuple[type[Router], ...] = (
     LocalRouter,
@@ -68,96 +67,104 @@ class Strategy:
         return "\n  ".join([self.title, *self.refusals])
 
 
+class Candidate(NamedTuple):
+    kind: str  # "router" or "executor", which is also the option that asks for one by name
+    part: Any  # the class
+    refusal: str | None
+
+
+def candidates(case: LayerSpec) -> list[Candidate]:
+    """Every router and then every executor, best first, each with its reason if it declines."""
+    found = [Candidate("router", router, _router_refusal(router, case)) for router in _parts("router")]
+    executors = _parts("executor")
+    found += [Candidate("executor", each, each.declines(case)) for each in executors if case.format in each.formats]
+    for each in executors:  # of those that share a name, one answers
+        if not any(other.kind == "executor" and other.part.name == each.name for other in found):
+            found.append(Candidate("executor", each, f"{each.name} does not run {case.format.name} weights."))
+    return found
+
+
 def check_libraries(config: MoeConfig) -> None:
     """What can be refused before any weight is read."""
-    for kind, asked, own in (("router", config.router, ROUTERS), ("executor", config.executor, EXECUTORS)):
-        names = dict.fromkeys(["auto", *(part.name for part in (*_plugins(f"{kind}s"), *own))])
+    require("torch", "2.9", "rtp_llm_mori")
+    for kind in _KINDS:
+        asked, names = getattr(config, kind), dict.fromkeys(["auto", *(part.name for part in _parts(kind))])
         if asked.lower() not in names:
-            raise ValueError(f"{kind} is {asked!r}; choose one of {', '.join(names)}")
+            unknown = f"{source_of(config, kind)} is {asked!r}; choose one of {', '.join(names)}"
+            raise ValueError("\n  ".join([unknown, *plugins(kind).failures]))
     if config.use_mori_ep and (reason := why_unusable()):
-        raise ValueError(f"use_mori_ep is on, and MoRI cannot run here. {reason}")
+        raise ValueError(f"{source_of(config, 'use_mori_ep')} is on, and MoRI cannot run here. {reason}")
 
 
 def choose(case: LayerSpec) -> Strategy:
-    router, router_refusals = _first("router", case.config.router, router_verdicts(case))
-    executor, executor_refusals = _first("executor", case.config.executor, executor_verdicts(case))
-    return _paired(case, router, executor, (*router_refusals, *executor_refusals))
+    """The first router and the first executor that accept."""
+    chosen, refusals = [], []
+    for kind, allowed in zip(_KINDS, _allowed(case), strict=True):
+        passed_over = list(takewhile(lambda each: each.refusal is not None, allowed))
+        reasons = [f"{each.part.__name__} declines: {each.refusal}" for each in passed_over]
+        if len(passed_over) == len(allowed):
+            asked = getattr(case.config, kind)
+            if asked.lower() != "auto":
+                reasons.append(f"{source_of(case.config, kind)} is {asked!r}, so no other was tried.")
+            raise ValueError("\n  ".join([f"no {kind} can run this layer:", *reasons]))
+        chosen.append(allowed[len(passed_over)].part)
+        refusals += reasons
+    return _paired(case, chosen[0], chosen[1], tuple(refusals))
 
 
 def usable_strategies(case: LayerSpec) -> list[Strategy]:
     """All that the options allow, best first."""
-    routers = _accepting(case.config.router, router_verdicts(case))
     strategies = []
-    for router, executor in product(routers, _accepting(case.config.executor, executor_verdicts(case))):
-        with suppress(ValueError):  # it does not fit the card
-            strategies.append(_paired(case, router, executor, ()))
+    for router, executor in product(*_allowed(case)):
+        if router.refusal is None and executor.refusal is None:
+            with suppress(ValueError):  # it does not fit the card
+                strategies.append(_paired(case, router.part, executor.part, ()))
     return strategies
 
 
 def runnable_cases(case: LayerSpec) -> list[LayerSpec]:
     """One for each pair that would run if asked for by name, which more accept than would be chosen."""
-    config = case.config
-    routers, executors = (
-        _allowed(config.router, router_verdicts(case)),
-        _allowed(config.executor, executor_verdicts(case)),
-    )
-    names = dict.fromkeys((router.name, executor.name) for router, executor in product(routers, executors))
-    named = (replace(case, config=config.replace(router=router, executor=executor)) for router, executor in names)
+    names = dict.fromkeys((router.part.name, executor.part.name) for router, executor in product(*_allowed(case)))
+    named = (replace(case, config=case.config.replace(router=router, executor=executor)) for router, executor in names)
     return list(filter(usable_strategies, named))
 
 
-def _allowed(asked: str, verdicts: dict[Part, str | None]) -> dict[Part, str | None]:
-    return {part: reason for part, reason in verdicts.items() if asked.lower() in ("auto", part.name)}
+def _parts(kind: str) -> tuple[Any, ...]:
+    return (*plugins(kind).loaded, *(ROUTERS if kind == "router" else EXECUTORS))
 
 
-def _accepting(asked: str, verdicts: dict[Part, str | None]) -> list[Part]:
-    return [part for part, reason in _allowed(asked, verdicts).items() if reason is None]
+def _allowed(case: LayerSpec) -> list[list[Candidate]]:
+    """The routers, and the executors, that the options of those names leave."""
+    left = [each for each in candidates(case) if getattr(case.config, each.kind).lower() in ("auto", each.part.name)]
+    return [[each for each in left if each.kind == kind] for kind in _KINDS]
+
+
+def _router_refusal(router: type[Router], case: LayerSpec) -> str | None:
+    config = case.config
+    for option in (other.asked_for_by for other in _parts("router")):
+        if option and option != router.asked_for_by and getattr(config, option):
+            return f"{source_of(config, option)} asks for another router."
+    if router.asked_for_by and not getattr(config, router.asked_for_by) and config.router.lower() != router.name:
+        return f"{router.asked_for_by} is off."
+    return router.declines(case)
 
 
 def _paired(case: LayerSpec, router: type[Router], executor: type[Executor], refusals: tuple[str, ...]) -> Strategy:
     needed, card = router.buffer_bytes(case) + executor.scratch_bytes(case), case.hardware.memory
     if card and needed > card:
         raise ValueError(
-            f"max_tokens_per_rank {case.config.max_tokens_per_rank} on {case.placement.ep_size} ranks needs "
-            f"{needed / 2**30:.1f} GiB of buffers, and the card has {card / 2**30:.1f} GiB; lower it"
+            f"{source_of(case.config, 'max_tokens_per_rank')} {case.config.max_tokens_per_rank} on "
+            f"{case.placement.ep_size} ranks needs {needed / 2**30:.1f} GiB of buffers, and the card has "
+            f"{card / 2**30:.1f} GiB; lower it"
         )
     wire = Wire.choose(case, executor.input_quantization(case))
     name = next((name for name, routers, formats in NAMES if router in routers and case.format in formats), None)
     return Strategy(name, router, executor, wire, refusals)
 
 
-def router_verdicts(case: LayerSpec) -> dict[type[Router], str | None]:
-    """Every router, best first, with its reason if it declines."""
-
-    def verdict(router: type[Router]) -> str | None:
-        if case.config.use_mori_ep and not router.is_mori:
-            return "use_mori_ep asks for MoRI."
-        if router.is_mori and not case.config.use_mori_ep and case.config.router.lower() != router.name:
-            return "use_mori_ep is off."
-        return router.declines(case)
-
-    return {router: verdict(router) for router in (*_plugins("routers"), *ROUTERS)}
+def router_verdicts(case: LayerSpec) -> dict[Any, str | None]:
+    return {each.part: each.refusal for each in candidates(case) if each.kind == "router"}
 
 
-def executor_verdicts(case: LayerSpec) -> dict[type[Executor], str | None]:
-    """Every executor, best first, with its reason if it declines. Of those that share a name, one answers."""
-    every = (*_plugins("executors"), *EXECUTORS)
-    verdicts = {executor: executor.declines(case) for executor in every if case.format in executor.formats}
-    for executor in every:
-        if all(executor.name != other.name for other in verdicts):
-            verdicts[executor] = f"{executor.name} does not run {case.format.name} weights."
-    return verdicts
-
-
-@cache
-def _plugins(kind: str) -> tuple[Any, ...]:
-    return tuple(entry.load() for entry in sorted(entry_points(group=f"rtp_llm_mori.{kind}"), key=lambda e: e.name))
-
-
-def _first(kind: str, asked: str, verdicts: dict[Part, str | None]) -> tuple[Part, list[str]]:
-    refusals: list[str] = []
-    for part, reason in _allowed(asked, verdicts).items():
-        if reason is None:
-            return part, refusals
-        refusals.append(f"{part.__name__} declines: {reason}")
-    raise ValueError("\n  ".join([f"no {kind} can run this layer:", *refusals]))
+def executor_verdicts(case: LayerSpec) -> dict[Any, str | None]:
+    return {each.part: each.refusal for each in candidates(case) if each.kind == "executor"}

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean, geometric_mean
 
 from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.config import MoeConfig, source_of
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -28,17 +29,19 @@ class Choice:
     def buckets(self) -> list[int]:
         return sorted(entry.tokens for entry in self.entries)
 
-    def apply(self, router: Router, executor: Executor) -> None:
+    def apply(self, router: Router | None, executor: Executor) -> None:
         for entry in self.entries:
             try:
-                router.pin(entry.tokens, entry.router_settings)
+                if router is not None:
+                    router.pin(entry.tokens, entry.router_settings)
                 executor.pin(entry.tokens * executor.case.config.moe_k, entry.executor_settings)
             except ValueError as error:
                 raise ValueError(f"{self.path}, {entry}: {error}; correct the entry or tune again") from None
 
     def explain(self) -> str:
         applied = f"applied at {', '.join(map(str, self.buckets))} tokens a rank" if self.entries else "nothing applies"
-        return "\n  ".join([self.strategy.explain(), *[f"{self.path}: {applied}"] * bool(self.path), *self.notes])
+        tuning = [f"{self.path}: {applied}"] if self.path else []
+        return "\n  ".join([self.strategy.explain(), *tuning, *self.notes])
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,11 @@ class Tuned:
     entries: Sequence[Entry]
 
     @classmethod
-    def read(cls, path: str, coordinator: Coordinator) -> "Tuned":
+    def read(cls, config: MoeConfig, coordinator: Coordinator) -> "Tuned":
         """Collective. Ranks may keep the file in different places, and it must say the same on all."""
+        path = config.tuning_file
         with coordinator.all_or_none("reading the tuning file"):
-            entries = read_entries(path) if path else []
+            entries = read_entries(path, source_of(config, "tuning_file")) if path else []
         mine = {entry.identity: asdict(entry) for entry in entries}
         everyone = coordinator.exchange("the tuning file", mine)
         for identity, known in (item for theirs in everyone for item in theirs.items()):
@@ -91,8 +95,9 @@ class Tuned:
                 reasons[0, f"stale, from {', '.join(differences)}"] += 1
         ranked = sorted(reasons.items())
         notes = [f"not used: {count} {reason}" for (_, reason), count in ranked[:_MOST_REASONS]]
-        rest = sum(count for _, count in ranked[_MOST_REASONS:])
-        return notes + [f"not used: {rest} more, stale or foreign"] * bool(rest)
+        if rest := sum(count for _, count in ranked[_MOST_REASONS:]):
+            notes.append(f"not used: {rest} more, stale or foreign")
+        return notes
 
 
 def fastest(entries: Sequence[Entry], pairs: Iterable[tuple[str, str]]) -> tuple[str, str] | None:

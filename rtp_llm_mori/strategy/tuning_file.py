@@ -80,11 +80,14 @@ def _from_version_1(entry: Any) -> Any:
 TUNING_FILE = StoredFormat("tuning file", 2, Entry, [_from_version_1])
 
 
-def read_entries(path: str) -> list[Entry]:
+def read_entries(path: str, source: str = "tuning_file") -> list[Entry]:
+    """`source` is the option or variable that gave the path."""
     try:
         return TUNING_FILE.read(Path(path).expanduser())
     except OSError as error:
-        raise type(error)(f"tuning_file is {path}: {error.strerror}; pass a file that `tune` wrote") from None
+        raise type(error)(f"{source} is {path}: {error.strerror}; pass a file that `tune` wrote") from None
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
 
 
 def key_of(case: LayerSpec) -> dict[str, Any]:

@@ -35,8 +35,8 @@ anywhere = pytest.mark.parametrize("start", [interpreted, pytest.param(own_gpu, 
 def renumbered(start):
     device = start()
     case, error_flags = small_case((4,), device=device, expert_num=10), ErrorFlags(device, 10)
-    there, back = expert_ids.numbering(case, error_flags)
-    assert expert_ids.numbering(small_case((4,), device=device, expert_num=11), error_flags)[1] is None
+    there, back = expert_ids.id_remaps(case, error_flags)
+    assert expert_ids.id_remaps(small_case((4,), device=device, expert_num=11), error_flags)[1] is None
     for id_dtype, weight_dtype in product((torch.int32, torch.int64), (torch.float32, torch.bfloat16)):
         # Off a 16-byte boundary, as a chunk of a batch may be, and longer than one program's share.
         ids = torch.tensor([0, -7, -1, 0, 5, 6, 7, 8, 9] * 75, dtype=id_dtype, device=device)[1:].view(-1, 2)

@@ -24,7 +24,7 @@ def launch(folder, *flags):
 @pytest.mark.usefixtures("host")
 def test_every_spawned_rank_runs_the_plugin_with_the_launchers_options(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_MORI_EP", "1")
-    monkeypatch.setenv("MAX_TOKENS_PER_RANK", "77")
+    monkeypatch.setenv("RTP_LLM_MORI_MAX_TOKENS_PER_RANK", "77")
     ours = ["--max-tokens-per-rank=5", "--executor", "torch"]
     server = launch(tmp_path, "--dp_size", "2", *ours, "--specify_gpu_arch", "950")
     assert server.returncode == 0, server.stderr

@@ -70,7 +70,7 @@ def _passes(scenario, batches):
     group = dist.get_rank() // scenario.attention_tp_size
     with counted(Communicator, "all_gather") as gathers:
         errors = [manager.run(batch[group]) for batch in batches]
-    control = manager.layers()[0]._steps.coordinator._control if scenario.world_size > 1 else None
+    control = manager.layers()[0]._steps._coordinator._control if scenario.world_size > 1 else None
     exchanges = sum(call.args[0] is control for call in gathers.call_args_list)
     manager.stop()
     return errors, exchanges

@@ -97,9 +97,9 @@ def verdict(family, folder):
     try:
         config = CONFIG_MAPPING[family](**shrunk(CONFIG_MAPPING[family]()))
         with torch.device("meta"):
-            skeleton = auto.from_config(config)
-        assert experts_modules(skeleton), "no experts"
-        assert sum(part.numel() for part in skeleton.parameters()) < 2e8, "too large"
+            meta_model = auto.from_config(config)
+        assert experts_modules(meta_model), "no experts"
+        assert sum(part.numel() for part in meta_model.parameters()) < 2e8, "too large"
         config = CONFIG_MAPPING[family](**shrunk(CONFIG_MAPPING[family]()))
         randomize(auto.from_config(config)).save_pretrained(folder)
         expected = auto.from_pretrained(folder, experts_implementation="eager")(

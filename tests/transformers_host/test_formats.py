@@ -6,7 +6,7 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from rtp_llm_mori import from_pretrained
 from rtp_llm_mori.formats import FP8_BLOCK, FP8_CHANNEL, FP32, MXFP4
-from rtp_llm_mori.hosts.transformers.quant_config import Scheme
+from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
 from tests.transformers_host.checkpoints import (
     assert_same_logits,
     edit_config,
@@ -82,13 +82,15 @@ def test_quantize_rounds_the_experts_and_nothing_else(tmp_path, family):
     ],
 )
 def test_the_config_alone_tells_the_kinds_of_fp8_apart(section, format):
-    assert Scheme.of(section).experts is format
+    assert QuantConfig.of(section).experts is format
 
 
 def test_quarks_rules_for_named_layers_decide_what_the_experts_get():
     fp8 = quark(quark_fp8("per_channel"), None)["global_quant_config"]
     for pattern, expected in [("*self_attn*", True), ("*shared_experts*", True), ("*mlp*", False)]:
-        assert Scheme.of(quark(QUARK_FP4, QUARK_FP4, layer_quant_config={pattern: fp8})).fp4_activations is expected
+        assert (
+            QuantConfig.of(quark(QUARK_FP4, QUARK_FP4, layer_quant_config={pattern: fp8})).fp4_activations is expected
+        )
 
 
 @pytest.mark.parametrize(

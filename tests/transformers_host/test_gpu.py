@@ -53,7 +53,7 @@ def test_a_quantised_checkpoint_generates(tmp_path, family, layout):
 
 @pytest.mark.gpu
 def test_one_line_puts_a_stock_model_on_triton(tmp_path, monkeypatch):
-    monkeypatch.setenv("EXECUTOR", "triton")
+    monkeypatch.setenv("RTP_LLM_MORI_EXECUTOR", "triton")
     folder = small_checkpoint(tmp_path, **SHAPE)
     model = stock_model(folder, experts_implementation=EXPERTS_IMPLEMENTATION).cuda()
     assert_generates_like(model, stock_model(folder).cuda(), 6)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import PeerError, from_pretrained
-from rtp_llm_mori.hosts.transformers.hub import Source
+from rtp_llm_mori.hosts.transformers.hub import ModelFiles
 from tests.mori import double
 from tests.ranks import run_ranks, try_ranks
 from tests.transformers_host.checkpoints import (
@@ -89,8 +89,8 @@ def check_errors_while_loading(good, damaged):
 
     # Each rank is slow at another stage, for longer than the timeout.
     name = ("weight_files", "read_json")[rank]
-    method = getattr(Source, name)
-    setattr(Source, name, lambda *args: time.sleep(4 / (rank + 1)) or method(*args))
+    method = getattr(ModelFiles, name)
+    setattr(ModelFiles, name, lambda *args: time.sleep(4 / (rank + 1)) or method(*args))
     assert_same_logits(from_pretrained(good, device="cpu", timeout_s=3), stock_model(good))
 
 
@@ -102,7 +102,7 @@ def test_one_ranks_loading_error_reaches_all_and_slowness_is_not_an_error(tmp_pa
 
 def die_while_loading(folder):
     if dist.get_rank():
-        Source.weight_files = lambda _: os._exit(3)
+        ModelFiles.weight_files = lambda _: os._exit(3)
     from_pretrained(folder, device="cpu")
 
 

@@ -52,8 +52,8 @@ def test_a_bad_option_is_named_before_any_weight_is_read(folder, options, messag
 
 
 def test_keywords_beat_the_environment_and_that_beats_the_default(folder, monkeypatch):
-    monkeypatch.setenv("MAX_TOKENS_PER_RANK", "5")
-    monkeypatch.setenv("TIMEOUT_S", "9")
+    monkeypatch.setenv("RTP_LLM_MORI_MAX_TOKENS_PER_RANK", "5")
+    monkeypatch.setenv("RTP_LLM_MORI_TIMEOUT_S", "9")
     config = from_pretrained(folder, device="cpu", timeout_s=7).moe_factory.config
     assert (config.max_tokens_per_rank, config.timeout_s) == (5, 7)
 

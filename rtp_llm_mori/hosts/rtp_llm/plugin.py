@@ -9,12 +9,11 @@ import wrapt
 from rtp_llm.models_py.distributed.collective_torch import Group, all_gather, barrier
 from torch import Tensor
 
-from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori import FusedMoe, FusedMoeFactory
 from rtp_llm_mori.hosts.rtp_llm.options import inherited_options
-from rtp_llm_mori.hosts.rtp_llm.stepping import Model, Passes
+from rtp_llm_mori.hosts.rtp_llm.stepping import Model, Stepper
 from rtp_llm_mori.hosts.rtp_llm.validate import check_settings
 from rtp_llm_mori.hosts.rtp_llm.weights import QUARK_MXFP4, quantization_of, take_weights
-from rtp_llm_mori.layer.module import FusedMoe
 
 Method = Callable[..., Any]
 
@@ -22,7 +21,7 @@ Method = Callable[..., Any]
 class Plugin:
     def __init__(self) -> None:
         self._options = inherited_options()
-        self._passes = Passes()
+        self._stepper = Stepper()
         self._loading: Model | None = None  # from a model's first layer to the end of its load
 
     def attach(self, backend: ModuleType) -> None:
@@ -42,16 +41,16 @@ class Plugin:
 
     def _start(self, start: Method, manager: Any, args: Any, kwargs: Any) -> None:
         start(*args, **kwargs)
-        if not self._passes.models:
+        if not self._stepper.models:
             raise RuntimeError("rtp_llm_mori could not attach: this RTP-LLM loaded no model through BaseModel.load")
 
     def _stop(self, stop: Method, manager: Any, args: Any, kwargs: Any) -> None:
         stop(*args, **kwargs)
         with torch.inference_mode():  # as the engine's passes were, for the buffers that they made
-            self._passes.finish()
+            self._stepper.finish()
 
     def _load(self, load: Method, host_model: Any, args: Any, kwargs: Any) -> None:
-        if self._passes.models and not host_model.model_config.expert_num:  # a dense draft model
+        if self._stepper.models and not host_model.model_config.expert_num:  # a dense draft model
             load(*args, **kwargs)
             return
         check_settings(host_model, self._options)
@@ -68,7 +67,7 @@ class Plugin:
             layer.warmup()
         _wait_for_all(host_model.parallelism_config)
         # The engine looks up `forward` and calls it directly, so a module hook would never run.
-        host_model.py_model.forward = self._passes.add(model, host_model.py_model.forward)
+        host_model.py_model.forward = self._stepper.add(model, host_model.py_model.forward)
 
     # The host builds layers in inference mode, and buffers made there could be written nowhere else.
     @torch.inference_mode(False)
@@ -92,7 +91,7 @@ class Plugin:
             activation_dtype=str(adapter.model_config.compute_dtype).removeprefix("torch."),
             fp4_activations=quantization_of(adapter.model_config) == QUARK_MXFP4,
         )
-        for model in self._passes.models:
+        for model in self._stepper.models:
             if model.factory.config.to_dict() == config.to_dict():
                 return model.factory
         return FusedMoeFactory(config, tp_gather=_gather_over_tp)

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.layer.module import FusedMoe
-from rtp_llm_mori.utils.errors import PeerError
+from rtp_llm_mori import FusedMoe, FusedMoeFactory, PeerError
 
 
 def holds_the_same_tokens(ranks: Any) -> bool:
@@ -23,7 +21,7 @@ class Model:
     layers: list[FusedMoe] = field(default_factory=list)
 
 
-class Passes:
+class Stepper:
     def __init__(self) -> None:
         self.models: list[Model] = []
 

@@ -20,7 +20,7 @@ from rtp_llm.models_py.modules.factory.fused_moe.defs.strategy_base import MoeSt
 from rtp_llm.models_py.modules.factory.fused_moe.defs.type import ExecutorType, RouterType
 from torch import Tensor
 
-from rtp_llm_mori.layer.module import FusedMoe
+from rtp_llm_mori import FusedMoe
 
 
 class WholeLayerRouter(FusedMoeDataRouter):

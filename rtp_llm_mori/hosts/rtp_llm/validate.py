@@ -5,7 +5,7 @@ from typing import Any
 
 from rtp_llm.device.device_type import is_hip
 
-from rtp_llm_mori.config import MoeConfig
+from rtp_llm_mori import MoeConfig
 from rtp_llm_mori.hosts.rtp_llm.stepping import holds_the_same_tokens
 from rtp_llm_mori.hosts.rtp_llm.weights import QUANTIZATIONS, quantization_of
 

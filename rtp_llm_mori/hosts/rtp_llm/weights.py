@@ -10,11 +10,11 @@ import torch
 from rtp_llm.utils.model_weight import W
 from torch import Tensor
 
+from rtp_llm_mori import ExpertWeights
 from rtp_llm_mori.formats import FP8_BLOCK
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE
 from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
 from rtp_llm_mori.utils.intmath import cdiv
-from rtp_llm_mori.weights import ExpertWeights
 
 QUARK_MXFP4 = "QuarkMXFP4"
 QUANTIZATIONS = ("FP8_PER_BLOCK", "FP8_PER_CHANNEL_COMPRESSED", "FP8_PER_CHANNEL_QUARK", QUARK_MXFP4)

@@ -47,7 +47,7 @@ def _expand(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def load_dense(model: Any, experts: Iterable[nn.Module], tensors: dict[str, Stored], device: torch.device) -> None:
-    """Fill a skeleton, all but its `experts`. Quantised layers are multiplied by their scales."""
+    """Fill a meta model, all but its `experts`. Quantised layers are multiplied by their scales."""
     for module in experts:
         # As plain attributes they are hidden from the loader, and still there for a family's initialiser.
         for name, parameter in list(module.named_parameters()):
@@ -59,7 +59,7 @@ def load_dense(model: Any, experts: Iterable[nn.Module], tensors: dict[str, Stor
         for name, stored in tensors.items()
         if not _predicts_further_tokens(name, model.config.get_text_config())
     }
-    # These are the two stages of the host's `from_pretrained`, which cannot be given a ready skeleton.
+    # These are the two stages of the host's `from_pretrained`, which cannot be given a ready model.
     rules: list[Any] = get_model_conversion_mapping(model)
     how = LoadStateDictConfig(
         device_map={"": device},

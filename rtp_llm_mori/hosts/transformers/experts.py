@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from rtp_llm_mori import ExpertWeights
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, FP8_DTYPES
 from rtp_llm_mori.formats.mxfp4 import quantize_mxfp4
 from rtp_llm_mori.hosts.transformers.checkpoint import Matrix, Stored, some
-from rtp_llm_mori.weights import ExpertWeights
 
 _PARTS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "gate_up_proj": "gate_up"}
 _PARTS |= {"down_proj": "down", "w2": "down"}
@@ -122,7 +122,7 @@ def claim_experts(model: Any, modules: dict[str, Any], tensors: dict[str, Stored
         target, pattern = rename_source_key(name, renamings, converters)
         conversions = operations.get(pattern or "", set())
         if (found := _ONE_EXPERT.fullmatch(rename_source_key(name, renamings, [])[0])) and found[1] in layers:
-            key = (_PARTS[found[3]] + "_bias" * (found[4] == "bias"), int(found[2]))
+            key = (_PARTS[found[3]] + ("_bias" if found[4] == "bias" else ""), int(found[2]))
             unknown = conversions - {"MergeModulelist", "Concatenate"}
         elif (found := _STACK.fullmatch(target)) and found[1] in layers:
             key = (found[2] + (found[3] or ""), None)

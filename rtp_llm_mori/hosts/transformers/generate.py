@@ -34,7 +34,7 @@ def end_tokens(model: Any) -> list[int]:
     return [ends] if isinstance(ends, int) else list(ends or ())
 
 
-def answer(
+def generate_batch(
     model: Any, tokenizer: Any, prompts: Sequence[list[int]], new_tokens: int, temperature: float
 ) -> list[list[int]]:
     """Each prompt's new tokens, as far as its first end of text. Every rank calls this, with or without prompts."""
@@ -67,3 +67,6 @@ def _refuse_bad_logits(input_ids: Tensor, scores: Tensor) -> Tensor:
     if not scores.amax(1).isfinite().all():
         raise ValueError(BAD_LOGITS)
     return scores
+
+
+answer = generate_batch

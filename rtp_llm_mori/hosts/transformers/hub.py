@@ -16,7 +16,7 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 
 
-class Source:
+class ModelFiles:
     """The small files are fetched at once, and the weights only when asked for."""
 
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
@@ -77,3 +77,6 @@ class Source:
 def _untag_float(entry: dict[str, Any]) -> Any:
     """Transformers saves infinities as {"__float__": "Infinity"}."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
+Source = ModelFiles

@@ -9,12 +9,10 @@ from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from rtp_llm_mori.config import MoeConfig
-from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori import ALONE, FusedMoeFactory, MoeConfig
 from rtp_llm_mori.hosts.transformers.checkpoint import Stored
 from rtp_llm_mori.hosts.transformers.experts import StoredExperts
 from rtp_llm_mori.hosts.transformers.model_config import model_fields
@@ -37,9 +35,8 @@ def _take_over(module: Any, dtype: torch.dtype) -> None:
     _check_owns_weights(module)
     name, device = type(module).__name__, module.down_proj.device
     config = MoeConfig.from_env(**model_fields({name: module}), activation_dtype=str(dtype).removeprefix("torch."))
-    alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
     key = (id(module.config), device, repr(config))
-    factory = _factories[key] = _factories.get(key) or FusedMoeFactory(config, alone)
+    factory = _factories[key] = _factories.get(key) or FusedMoeFactory(config, ALONE)
 
     stored = StoredExperts(name, module)
     for part, suffix in product(("gate_up", "down"), ("", "_bias") if module.has_bias else ("",)):

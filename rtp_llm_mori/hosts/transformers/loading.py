@@ -6,24 +6,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.utils import logging
 
-from rtp_llm_mori.comm.coordinator import Coordinator
-from rtp_llm_mori.comm.heartbeat import with_heartbeat
-from rtp_llm_mori.config import MoeConfig
-from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori import Coordinator, FusedMoe, FusedMoeFactory, Group, MoeConfig, with_heartbeat
 from rtp_llm_mori.hosts.transformers.checkpoint import check_scaled, list_tensors
 from rtp_llm_mori.hosts.transformers.dense import load_dense
 from rtp_llm_mori.hosts.transformers.experts import claim_experts
-from rtp_llm_mori.hosts.transformers.hub import Source
-from rtp_llm_mori.hosts.transformers.meta_model import build_skeleton
+from rtp_llm_mori.hosts.transformers.hub import ModelFiles
+from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
 from rtp_llm_mori.hosts.transformers.model_config import experts_modules, model_fields
-from rtp_llm_mori.hosts.transformers.quant_config import Scheme
+from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
 from rtp_llm_mori.hosts.transformers.stepping import drain_after_generate, step_each_forward
-from rtp_llm_mori.layer.module import FusedMoe
 
 
 class ShardedExperts(nn.Module):
@@ -43,7 +38,7 @@ def from_pretrained(
     dtype: torch.dtype | str = "auto",
     device: torch.device | str | int | None = None,
     quantize: str | None = None,
-    group: dist.ProcessGroup | None = None,
+    group: Group = None,
     **fields: Any,
 ) -> Any:
     """Load a model from a folder or the Hub. Every rank of `group` calls this, and reads only its own experts.
@@ -53,20 +48,20 @@ def from_pretrained(
     """
     with _preparing_together(group, fields):
         options, device = MoeConfig.from_env(**fields), _device(device)
-        source = Source(name_or_path)
-        model, scheme = build_skeleton(source, dtype)
+        files = ModelFiles(name_or_path)
+        model, quant_config = build_meta_model(files, dtype)
         modules = experts_modules(model)
         if not modules:
             raise ValueError(
-                f"{source.name} is a {type(model).__name__}, which is dense or does not use Transformers' "
+                f"{files.name} is a {type(model).__name__}, which is dense or does not use Transformers' "
                 "standard experts module; pass a mixture-of-experts model that does"
             )
-        config = _configure(options, fields, model_fields(modules), model.config.dtype, scheme)
-        _check_quantization(quantize, scheme, config, device)
+        config = _configure(options, fields, model_fields(modules), model.config.dtype, quant_config)
+        _check_quantization(quantize, quant_config, config, device)
 
     with ExitStack() as on_failure:
         factory = on_failure.enter_context(FusedMoeFactory(config, group))
-        _load_weights(model, modules, source, scheme, factory, device, bool(quantize))
+        _load_weights(model, modules, files, quant_config, factory, device, bool(quantize))
         on_failure.pop_all()
     model.moe_factory = factory
     model.save_pretrained = _refuse_saving
@@ -76,7 +71,7 @@ def from_pretrained(
 
 
 @contextmanager
-def _preparing_together(group: dist.ProcessGroup | None, fields: dict[str, Any]) -> Iterator[None]:
+def _preparing_together(group: Group, fields: dict[str, Any]) -> Iterator[None]:
     """There is no factory before the model's shape is known, and yet one rank's error must reach all."""
     timeout_s = MoeConfig().timeout_s
     with suppress(TypeError, ValueError):  # the block raises it again, for all to hear
@@ -104,21 +99,28 @@ def _device(asked: torch.device | str | int | None) -> torch.device:
 
 
 def _configure(
-    options: MoeConfig, given: dict[str, Any], found: dict[str, Any], dtype: torch.dtype, scheme: Scheme
+    options: MoeConfig, given: dict[str, Any], found: dict[str, Any], dtype: torch.dtype, quant_config: QuantConfig
 ) -> MoeConfig:
     found = found | {"activation_dtype": str(dtype).removeprefix("torch.")}
     for name in given.keys() & found.keys():
         if getattr(options, name) != found[name]:
             raise ValueError(f"{name} is {given[name]!r} and the model's is {found[name]!r}; leave it out")
-    return options.replace(**found, fp4_activations=given.get("fp4_activations", scheme.fp4_activations))
+    return options.replace(**found, fp4_activations=given.get("fp4_activations", quant_config.fp4_activations))
 
 
-def _check_quantization(quantize: str | None, scheme: Scheme, config: MoeConfig, device: torch.device) -> None:
+def _check_quantization(
+    quantize: str | None, quant_config: QuantConfig, config: MoeConfig, device: torch.device
+) -> None:
     if quantize is not None and str(quantize).lower() != "mxfp4":
         raise ValueError(f"quantize is {quantize!r}; pass 'mxfp4', or None to keep the checkpoint's format")
-    if quantize and scheme.is_fp8:
+    if quantize and quant_config.is_fp8:
         raise ValueError("quantize needs unquantised weights, and this checkpoint is FP8; leave it out")
-    if scheme.is_fp8 and not scheme.activations and device.type == "cuda" and config.executor.lower() != "torch":
+    if (
+        quant_config.is_fp8
+        and not quant_config.activations
+        and device.type == "cuda"
+        and config.executor.lower() != "torch"
+    ):
         raise ValueError(
             "this checkpoint has FP8 weights for unquantised activations (its input_tensors is null), and the GPU "
             "kernels would quantise them to FP8; use a checkpoint made for that, or set executor to torch"
@@ -128,15 +130,15 @@ def _check_quantization(quantize: str | None, scheme: Scheme, config: MoeConfig,
 def _load_weights(
     model: Any,
     modules: dict[str, Any],
-    source: Source,
-    scheme: Scheme,
+    files: ModelFiles,
+    quant_config: QuantConfig,
     factory: FusedMoeFactory,
     device: torch.device,
     to_mxfp4: bool,
 ) -> None:
     coordinator = factory.coordinator
     with with_heartbeat(coordinator, "loading the dense layers"):
-        tensors = list_tensors(source.weight_files(), quantized=scheme != Scheme())
+        tensors = list_tensors(files.weight_files(), quantized=quant_config != QuantConfig())
         check_scaled(tensors.values())
         layers = claim_experts(model, modules, tensors)
         load_dense(model, modules.values(), tensors, device)

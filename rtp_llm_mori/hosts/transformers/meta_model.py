@@ -13,25 +13,25 @@ from transformers import (
 )
 
 from rtp_llm_mori.formats import DENSE_FORMATS
-from rtp_llm_mori.hosts.transformers.hub import CONFIG, GENERATION_CONFIG, Source
-from rtp_llm_mori.hosts.transformers.quant_config import Scheme
+from rtp_llm_mori.hosts.transformers.hub import CONFIG, GENERATION_CONFIG, ModelFiles
+from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
 from rtp_llm_mori.utils.errors import describe
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DENSE_FORMATS}
 
 
-def build_skeleton(source: Source, dtype: torch.dtype | str) -> tuple[Any, Scheme]:
+def build_meta_model(files: ModelFiles, dtype: torch.dtype | str) -> tuple[Any, QuantConfig]:
     """What `AutoModelForCausalLM` would build, or else the multimodal model. No remote code runs."""
-    settings = source.read_json(CONFIG)
+    settings = files.read_json(CONFIG)
     sections = [section for section in (settings, settings.get("text_config")) if isinstance(section, dict)]
-    scheme = Scheme.of(_take(sections, "quantization_config"))
+    quant_config = QuantConfig.of(_take(sections, "quantization_config"))
     saved_dtype = _take(sections, "dtype", "torch_dtype") or "bfloat16"
     dtype = _dtype(saved_dtype if str(dtype).lower() == "auto" else dtype)
     model_type = str(settings.get("model_type"))
     if model_type not in CONFIG_MAPPING:
-        raise ValueError(f"{source.name} has model_type {model_type!r}, which Transformers {__version__} does not know")
+        raise ValueError(f"{files.name} has model_type {model_type!r}, which Transformers {__version__} does not know")
     try:
-        config = CONFIG_MAPPING[model_type].from_dict(dict(settings), name_or_path=source.name)
+        config = CONFIG_MAPPING[model_type].from_dict(dict(settings), name_or_path=files.name)
         auto = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
         with torch.device("meta"):
             model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
@@ -40,11 +40,11 @@ def build_skeleton(source: Source, dtype: torch.dtype | str) -> tuple[Any, Schem
         if isinstance(error, KeyError):  # as from its table of activations
             unknown = (f"{key} is {value!r}" for it in sections for key, value in it.items() if error.args == (value,))
             reason = next((f"{setting}, which it does not know" for setting in unknown), reason)
-        raise ValueError(f"Transformers cannot build a model from {source.folder / CONFIG}: {reason}") from error
-    model.config.name_or_path = model.name_or_path = source.name
-    if source.has(GENERATION_CONFIG):
-        model.generation_config = GenerationConfig.from_dict(source.read_json(GENERATION_CONFIG))
-    return model.eval(), scheme
+        raise ValueError(f"Transformers cannot build a model from {files.folder / CONFIG}: {reason}") from error
+    model.config.name_or_path = model.name_or_path = files.name
+    if files.has(GENERATION_CONFIG):
+        model.generation_config = GenerationConfig.from_dict(files.read_json(GENERATION_CONFIG))
+    return model.eval(), quant_config
 
 
 def _take(sections: list[dict[str, Any]], *keys: str) -> Any:
@@ -58,3 +58,6 @@ def _dtype(asked: object) -> torch.dtype:
     if name not in DTYPES:
         raise ValueError(f"dtype is {asked!r}; choose one of auto, {', '.join(DTYPES)}")
     return DTYPES[name]
+
+
+build_skeleton = build_meta_model

@@ -1,4 +1,4 @@
-"""Reading a layer's shape and gate off the host's own experts module."""
+"""Reading a layer's shape and activation off the host's own experts module."""
 
 import math
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rtp_llm_mori.config import MoeConfig
-from rtp_llm_mori.spec.activation import Activation
+from rtp_llm_mori import Activation, MoeConfig
 
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
 _SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
@@ -33,7 +32,7 @@ def model_fields(modules: dict[str, Any]) -> dict[str, Any]:
 def _layer_fields(module: Any) -> dict[str, Any]:
     kind = type(module).__name__
     if not module.has_gate:
-        raise ValueError(f"{kind} has no gate; only gated experts are supported")
+        raise ValueError(f"{kind} has no gate projection; only gated experts are supported")
     if extra := sorted(module.state_dict().keys() - _PARAMETERS):
         raise ValueError(f"{kind} also has {', '.join(extra)}; only two matrices and their biases are supported")
     if getattr(module, "has_post_expert_norm", False):
@@ -58,12 +57,12 @@ def _top_k(config: Any) -> dict[str, Any]:
 
 
 def _gate_fields(module: Any) -> dict[str, Any]:
-    """Families name and place their constants freely, so the gate is identified by what it computes."""
+    """Families name and place their constants freely, so the activation is identified by what it computes."""
 
     def theirs(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         return module._apply_gate(torch.stack([gate, up], 0 if module.is_concatenated else 1).view(1, -1))[0]
 
-    # With the gate held at 1, the output is linear in `up` as far as the limit.
+    # With `gate` held at 1, the output is linear in `up` as far as the limit.
     small, huge = 2.0**-4, 2.0**30
     ups = torch.tensor([0, small, huge], dtype=torch.float64, device="cpu")
     at_zero, at_small, at_huge = theirs(torch.ones_like(ups), ups)
@@ -81,6 +80,6 @@ def _gate_fields(module: Any) -> dict[str, Any]:
             return fields
     function = type(module.act_fn).__name__ if hasattr(module, "act_fn") else "its own function"
     raise ValueError(
-        f"the gate of {type(module).__name__}, which uses {function}, is not supported; "
-        "SiLU, GELU, ReLU and gpt-oss's gate are, each with or without a clamp on its inputs"
+        f"the activation of {type(module).__name__}, which uses {function}, is not supported; "
+        "SiLU, GELU, ReLU and gpt-oss's are, each with or without a clamp on its inputs"
     )

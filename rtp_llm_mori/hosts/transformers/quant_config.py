@@ -15,7 +15,7 @@ _USUAL_EXPERT = "model.layers.0.mlp.experts.0.down_proj"
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantConfig:
     """Each tensor's own dtype gives its format, so lists of excluded layers need not be read."""
 
     experts: Format | None = None  # None if unquantised
@@ -30,7 +30,7 @@ class Scheme:
         return self.experts == self.activations == MXFP4
 
     @classmethod
-    def of(cls, section: Any) -> "Scheme":
+    def of(cls, section: Any) -> "QuantConfig":
         if not section:
             return cls()
         method = _word(section, "quant_method") if isinstance(section, dict) else section
@@ -53,15 +53,15 @@ def _require(section: dict[str, Any], key: str, *known: str) -> None:
         raise ValueError(f"the checkpoint's {key} is {section[key]!r}; only {' or '.join(known)} can be loaded")
 
 
-def _fp8(section: dict[str, Any]) -> Scheme:
+def _fp8(section: dict[str, Any]) -> QuantConfig:
     _require(section, "fmt", "e4m3")
     _require(section, "activation_scheme", "dynamic", "static")
     _require(section, "weight_block_size", str(_BLOCK))
     format = FP8_BLOCK if section.get("weight_block_size") else FP8_CHANNEL
-    return Scheme(format, format)
+    return QuantConfig(format, format)
 
 
-def _quark(section: dict[str, Any]) -> Scheme:
+def _quark(section: dict[str, Any]) -> QuantConfig:
     _require(section.get("export") or {}, "weight_format", "real_quantized")
     algorithms = section.get("algo_config") or []
     for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
@@ -74,14 +74,14 @@ def _quark(section: dict[str, Any]) -> Scheme:
     by_name = {name: _quark_layer(layer) for name, layer in (section.get("layer_quant_config") or {}).items()}
     by_type = {name: _quark_layer(layer) for name, layer in (section.get("layer_type_quant_config") or {}).items()}
     usual = by_type.get("Linear", _quark_layer(everywhere))
-    for pattern, scheme in by_name.items():
+    for pattern, quant_config in by_name.items():
         if _ROUTED_EXPERTS.search(pattern) or fnmatch(_USUAL_EXPERT, pattern):
-            return scheme
+            return quant_config
     return usual
 
 
-def _quark_layer(layer: dict[str, Any]) -> Scheme:
-    return Scheme(_quark_format(layer.get("weight")), _quark_format(layer.get("input_tensors")))
+def _quark_layer(layer: dict[str, Any]) -> QuantConfig:
+    return QuantConfig(_quark_format(layer.get("weight")), _quark_format(layer.get("input_tensors")))
 
 
 def _quark_format(spec: Any) -> Format | None:

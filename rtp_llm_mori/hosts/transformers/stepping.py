@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori import FusedMoeFactory
 
 
 def step_each_forward(model: Any, experts_paths: Collection[str], factory: FusedMoeFactory) -> None:

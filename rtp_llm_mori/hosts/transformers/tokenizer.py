@@ -9,7 +9,7 @@ import transformers
 from jinja2 import TemplateError
 from tqdm import tqdm
 
-from rtp_llm_mori.comm.heartbeat import with_heartbeat
+from rtp_llm_mori import with_heartbeat
 from rtp_llm_mori.utils.errors import describe
 
 

@@ -76,7 +76,7 @@ class Buffers:
 
     @property
     def private_bytes(self) -> int:
-        """Outside the heap: MoRI's five slot maps, our marks, and results that cannot go straight to its buffer."""
+        """Outside the heap: MoRI's five slot maps, the overflow NaNs, and results not written to its buffer."""
         case = self.case
         element = self.combine_dtype.itemsize * (self.nodes > 1)
         element += case.dtype.itemsize * (case.dtype != self.combine_dtype)

@@ -11,7 +11,7 @@ from rtp_llm_mori.spec.layer_spec import LayerSpec
 Remap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # ids and weights, to int32 ids and float32 weights
 
 
-def numbering(case: LayerSpec, error_flags: ErrorFlags) -> tuple[Remap, Remap | None]:
+def id_remaps(case: LayerSpec, error_flags: ErrorFlags) -> tuple[Remap, Remap | None]:
     """To MoRI's ids, and back if they differ from ours. A rank with fewer than E experts leaves a gap.
 
     10 experts on 4 ranks, ours:   0 1 2 | 3 4 5 | 6 7 | 8 9

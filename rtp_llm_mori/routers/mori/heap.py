@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori.comm.coordinator import Coordinator
-from rtp_llm_mori.comm.timeout import device_guard
+from rtp_llm_mori.comm.timeout import device_guard, synchronize
+from rtp_llm_mori.comm.watchdog import Watchdog
 from rtp_llm_mori.routers.mori import library
 from rtp_llm_mori.routers.mori.buffers import MIB, Buffers
 from rtp_llm_mori.routers.mori.launch_config import MODE_VARIABLE
-from rtp_llm_mori.routers.mori.timeouts import ExitGuard, in_time, synchronize
+from rtp_llm_mori.routers.mori.timeouts import call_mori
 
 _log = logging.getLogger(__name__)
 
@@ -68,15 +69,16 @@ class MoriEPWrapper:
             self._start(size, device, coordinator)
         if self._owner is None:
             self._owner = owner
-            atexit.register(self._shut_down, device, ExitGuard())
+            # The watchdog starts now, because Python 3.12 starts no thread once it is exiting.
+            atexit.register(self._shut_down, device, Watchdog(device, coordinator.rank, coordinator.timeout_s))
             if coordinator.rank == 0 and (found := library.version()) != library.TESTED_VERSION:
                 _log.warning(f"MoRI {found} is untested (only {library.TESTED_VERSION} is); run `rtp-llm-mori check`")
         with coordinator.all_or_none("finding room in MoRI's heap"):
             self._check_room(buffers)
         self._opened += 1
-        # In AUTO mode an op would ignore the geometry that it is given.
+        # In AUTO mode an op would ignore the launch config that it is given.
         with _environment(MODE_VARIABLE, "MANUAL"):
-            op = in_time("building MoRI's buffers", lambda: mori.ops.EpDispatchCombineOp(config), device, coordinator)
+            op = call_mori("building MoRI's buffers", lambda: mori.ops.EpDispatchCombineOp(config), device, coordinator)
         self._leases.append(_Lease(op, coordinator, buffers.heap_bytes))
         self._alive[self._opened] = op
         return weakref.proxy(op)
@@ -110,7 +112,7 @@ class MoriEPWrapper:
     def _reclaim(self, device: torch.device, coordinator: Coordinator) -> None:
         """Free what factories that ended in an error left behind."""
         if ended := [lease.coordinator for lease in self._leases if lease.coordinator.ended]:
-            in_time("waiting for an earlier factory's kernels", lambda: synchronize(device), device, coordinator)
+            call_mori("waiting for an earlier factory's kernels", lambda: synchronize(device), device, coordinator)
             for each in ended:
                 self.release(each, device)
 
@@ -129,7 +131,7 @@ class MoriEPWrapper:
 
         self._started_here = True
         with _environment(SIZE_VARIABLE, str(size)):
-            in_time("starting MoRI's heap", start, device, coordinator)
+            call_mori("starting MoRI's heap", start, device, coordinator)
 
     def _check_room(self, buffers: Buffers) -> None:
         """An op that finds no room ends the process, whereas this allocation only fails."""
@@ -145,13 +147,13 @@ class MoriEPWrapper:
             f"{_advice(held + buffers.heap_bytes)}{host}"
         )
 
-    def _shut_down(self, device: torch.device, guard: ExitGuard) -> None:
+    def _shut_down(self, device: torch.device, watchdog: Watchdog) -> None:
         import mori.shmem
 
         # Freeing an op or the heap waits for the device, and a kernel that has lost its peer never ends.
         if self._leases:
-            guard.wait_for(
-                device, min(_GRACE_S if each.coordinator.ended else each.coordinator.timeout_s for each in self._leases)
+            watchdog.wait_at_exit(
+                min(_GRACE_S if each.coordinator.ended else each.coordinator.timeout_s for each in self._leases)
             )
         with device_guard(device):
             self._leases.clear()

@@ -7,7 +7,7 @@ from functools import reduce
 
 TESTED_VERSION = "1.2.4"
 _INSTALL = f"pip install amd-mori=={TESTED_VERSION}"
-_GEOMETRY = ("block_num", "rdma_block_num", "warp_per_block")
+_LAUNCH = ("block_num", "rdma_block_num", "warp_per_block")
 
 # What this package uses, with the keywords that it passes.
 _API = {
@@ -15,8 +15,8 @@ _API = {
     "ops.EpDispatchCombineConfig": ("max_token_type_size", "kernel_type", "gpu_per_node"),
     "ops.EpDispatchCombineKernelType.InterNodeV1": (),
     "ops.EpDispatchCombineKernelType.IntraNodeLL": (),
-    "ops.EpDispatchCombineOp.dispatch": ("input", "weights", "scales", "indices", *_GEOMETRY),
-    "ops.EpDispatchCombineOp.combine": ("input", "weights", "indices", "use_external_inp_buf", *_GEOMETRY),
+    "ops.EpDispatchCombineOp.dispatch": ("input", "weights", "scales", "indices", *_LAUNCH),
+    "ops.EpDispatchCombineOp.combine": ("input", "weights", "indices", "use_external_inp_buf", *_LAUNCH),
     "ops.EpDispatchCombineOp.get_registered_combine_input_buffer": (),
     "ops.dispatch_combine.warmup_jit_kernels": (),
     "ops.tuning_config.TuningConfigManager.lookup": ("zero_copy", "quant_type", "topk"),

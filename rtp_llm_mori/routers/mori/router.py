@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.comm.timeout import synchronize
 from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.base import Handle, Router
 from rtp_llm_mori.routers.mori import launch_config
 from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers, Kernel
-from rtp_llm_mori.routers.mori.expert_ids import numbering
+from rtp_llm_mori.routers.mori.expert_ids import id_remaps
 from rtp_llm_mori.routers.mori.heap import HEAP
-from rtp_llm_mori.routers.mori.launch_config import Geometry, MoriTables
+from rtp_llm_mori.routers.mori.launch_config import LaunchConfig, MoriTables
 from rtp_llm_mori.routers.mori.library import why_unusable
-from rtp_llm_mori.routers.mori.timeouts import in_time, synchronize
+from rtp_llm_mori.routers.mori.timeouts import call_mori
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
@@ -33,7 +34,7 @@ class _Round(NamedTuple):
     rows: Rows
     results: Tensor
     combine_input: Tensor  # the results as combine takes them: the same memory, unless they must be widened
-    marks: Tensor  # for every row of MoRI's buffer: 0, or NaN where the executor does not see it
+    overflow_nans: Tensor  # for every row of MoRI's buffer: 0, or NaN where the executor does not see it
 
 
 @dataclass
@@ -46,7 +47,7 @@ class MoriRouter(Router):
     """A round is one launch that prepares the ids, MoRI's dispatch and combine, and one copy out of its buffer."""
 
     kernel: ClassVar[Kernel]
-    is_mori = True
+    asked_for_by = "use_mori_ep"
     can_stall = True
 
     def __init__(
@@ -59,9 +60,9 @@ class MoriRouter(Router):
         self._private: dict[torch.dtype, Tensor] = {}
         with coordinator.all_or_none("preparing a MoRI router"):
             self._tables = MoriTables(buffers) if MoriTables.asked_for() else None
-            self._to_mori, self._from_mori = numbering(case, error_flags)
+            self._to_mori, self._from_mori = id_remaps(case, error_flags)
         self._op = HEAP.open(buffers, coordinator)
-        in_time("MoRI's first round", self._first_round, case.hardware.device, coordinator)
+        call_mori("MoRI's first round", self._first_round, case.hardware.device, coordinator)
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
@@ -88,10 +89,10 @@ class MoriRouter(Router):
             for phase in launch_config.PHASES
         }
 
-    def candidate_settings(self, knob: str, load: int) -> list[Geometry]:
+    def candidate_settings(self, knob: str, load: int) -> list[LaunchConfig]:
         return launch_config.candidates(knob, load, self.buffers)
 
-    def check_setting(self, knob: str, setting: Geometry) -> None:
+    def check_setting(self, knob: str, setting: LaunchConfig) -> None:
         launch_config.check(knob, setting, self.buffers)
 
     def pin(self, load: int, knobs: Knobs) -> None:
@@ -114,14 +115,14 @@ class MoriRouter(Router):
         if self._widens:
             combine_input.copy_(handle.results)
         # Combine sums its `weights` beside the results, so a token learns if a row of it lay past a peer's bound.
-        sums, _ = self._op.combine(combine_input, handle.round.marks, handle.ids, **handle.round.combine)
+        sums, _ = self._op.combine(combine_input, handle.round.overflow_nans, handle.ids, **handle.round.combine)
         if tokens := handle.out.shape[0]:
-            torch.add(sums[:tokens], self._summed_marks[:tokens], out=handle.out)
+            torch.add(sums[:tokens], self._summed_nans[:tokens], out=handle.out)
 
     def close(self) -> None:
         self._rounds.clear()
         self._private.clear()
-        del self._arrivals, self._registered, self._marks, self._summed_marks
+        del self._arrivals, self._registered, self._overflow_nans, self._summed_nans
         HEAP.release(self.coordinator, self.case.hardware.device)
 
     def _first_round(self) -> None:
@@ -136,10 +137,10 @@ class MoriRouter(Router):
         dtype = torch.uint8 if is_mxfp4 else self._dispatch_dtype if buffers.wire else self.case.dtype
         self._arrivals = Rows(x.view(dtype), weights, arrived_ids, scale, count)
         self._registered = self._op.get_registered_combine_input_buffer(buffers.combine_dtype)
-        self._marks = torch.cat([torch.zeros_like(weights), torch.full_like(weights, torch.nan)])
+        self._overflow_nans = torch.cat([torch.zeros_like(weights), torch.full_like(weights, torch.nan)])
         planned = self._plan_round(1)
-        _, summed = self._op.combine(planned.combine_input, planned.marks, ids, **planned.combine)
-        self._summed_marks = summed.view(buffers.combine_dtype)[:, -1:]  # a float32's upper half is its bfloat16
+        _, summed = self._op.combine(planned.combine_input, planned.overflow_nans, ids, **planned.combine)
+        self._summed_nans = summed.view(buffers.combine_dtype)[:, -1:]  # a float32's upper half is its bfloat16
         synchronize(device)
 
     def _plan_round(self, size: int) -> _Round:
@@ -150,8 +151,8 @@ class MoriRouter(Router):
         combine_input = self._registered if combine.zero_copy else self._private_rows(self.buffers.combine_dtype)
         results = self._private_rows(self.case.dtype) if self._widens else combine_input
         combining = combine.keywords() | {"use_external_inp_buf": int(not combine.zero_copy)}
-        marks = self._marks[len(x) - len(rows.x) :][: len(x)]
-        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], combine_input[:bound], marks)
+        overflow_nans = self._overflow_nans[len(x) - len(rows.x) :][: len(x)]
+        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], combine_input[:bound], overflow_nans)
         return self._rounds.setdefault(size, planned)
 
     def _private_rows(self, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.routers.mori.launch_config import Geometry, candidates, check, default
+from rtp_llm_mori.routers.mori.launch_config import LaunchConfig, candidates, check, default
 from tests.mori import double
 from tests.mori.layers import Layer, small_buffers, small_config
 from tests.ranks import run_ranks
@@ -20,34 +20,34 @@ def test_defaults_and_candidates_fit_the_card(num_sms, nodes):
             found = candidates(phase, size, buffers)
             assert found[0] == default(phase, size, buffers)
             assert len(set(found)) == len(found) > 1
-            for geometry in found:
-                check(phase, geometry, buffers)
-            assert max(geometry.blocks for geometry in found) <= num_sms
+            for launch in found:
+                check(phase, launch, buffers)
+            assert max(launch.blocks for launch in found) <= num_sms
             experts = buffers.case.placement.most_per_rank
             assert all(4 * (each.warps * (experts + sum(nodes)) + experts) < 65536 for each in found)
 
 
 @pytest.mark.parametrize(
-    ("nodes", "geometry", "name"),
+    ("nodes", "launch", "name"),
     [
-        (NODES, Geometry(32, 8, 32), "rdma_blocks"),
-        (NODES, Geometry(32, 8, 0), "rdma_blocks"),
-        ((8,), Geometry(32, 8, 16), "rdma_blocks"),
-        ((8,), Geometry(128, 8), "blocks"),
-        ((8,), Geometry(0, 8), "blocks"),
-        ((8,), Geometry(64.0, 8), "blocks"),
-        ((8,), Geometry(64, 17), "warps"),
-        ((8,), Geometry(64, 2), "warps"),
-        (NODES, Geometry(64, 8, 32, zero_copy=True), "zero_copy"),
+        (NODES, LaunchConfig(32, 8, 32), "rdma_blocks"),
+        (NODES, LaunchConfig(32, 8, 0), "rdma_blocks"),
+        ((8,), LaunchConfig(32, 8, 16), "rdma_blocks"),
+        ((8,), LaunchConfig(128, 8), "blocks"),
+        ((8,), LaunchConfig(0, 8), "blocks"),
+        ((8,), LaunchConfig(64.0, 8), "blocks"),
+        ((8,), LaunchConfig(64, 17), "warps"),
+        ((8,), LaunchConfig(64, 2), "warps"),
+        (NODES, LaunchConfig(64, 8, 32, zero_copy=True), "zero_copy"),
     ],
 )
-def test_a_geometry_that_would_hang_or_lose_tokens_is_refused(nodes, geometry, name):
+def test_a_launch_config_that_would_hang_or_lose_tokens_is_refused(nodes, launch, name):
     with pytest.raises(ValueError, match=f": {name} must be"):
-        check("combine", geometry, small_buffers(nodes, num_sms=80))
+        check("combine", launch, small_buffers(nodes, num_sms=80))
 
 
 def last_launches():
-    return [Geometry(*launch[1:]) for launch in double.machine.launches][-2:]
+    return [LaunchConfig(*launch[1:]) for launch in double.machine.launches][-2:]
 
 
 def pinned_across_nodes():
@@ -60,13 +60,13 @@ def pinned_across_nodes():
             router.pin(4, {"combine": {"blocks": 32, "rdma_blocks": 32}})
         router.pin(4, {"dispatch": {"warps": 4, "rdma_blocks": 21}, "combine": {"warps": 16}})
         assert layer.works(3)
-        assert last_launches() == [Geometry(64, 4, 21), Geometry(64, 16, 32)]
+        assert last_launches() == [LaunchConfig(64, 4, 21), LaunchConfig(64, 16, 32)]
         assert layer.works(1)
         assert last_launches() == [default(phase, 1, router.buffers) for phase in ("dispatch", "combine")]
 
 
 @double.needs_wheel
-def test_a_pinned_geometry_is_checked_and_serves_rounds_of_its_size():
+def test_a_pinned_launch_config_is_checked_and_serves_rounds_of_its_size():
     run_ranks(2, pinned_across_nodes)
 
 
