@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, FP16, FP32, MXFP4, Quantization
-from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8, to_encoding
+from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
 from rtp_llm_mori.kernels.gemm import heuristics
-from rtp_llm_mori.kernels.gemm.repack import Sizes, pack
+from rtp_llm_mori.kernels.gemm.repack import Sizes
 from rtp_llm_mori.kernels.runtime.arch import target_of
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -77,22 +77,20 @@ class TritonExperts(Executor):
         return case.max_rows * a_row
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
-        from rtp_llm_mori.kernels.fused_moe import FusedMoeKernels  # it imports Triton
+        from rtp_llm_mori.kernels.fused_moe import FusedMoeKernels  # these import Triton
+        from rtp_llm_mori.kernels.gemm.weights import pack
 
         super().__init__(case, weights, error_flags)
         target, sizes = target_of(case.hardware.arch), _sizes(case)
         common = (target, case.hardware.num_sms, case.format, len(case.placement.local))
+        rows = case.matrix_shapes["gate_up"].projections * sizes.inner
         self.problems = {
-            "gate_up": heuristics.GemmProblem(*common, 2 * sizes.inner, sizes.inputs, sizes.panel, gated=True),
-            "down": heuristics.GemmProblem(*common, sizes.outputs, sizes.inner, sizes.panel, gated=False),
+            "gate_up": heuristics.GemmProblem(*common, rows, sizes.inputs, sizes.panel, first=True),
+            "down": heuristics.GemmProblem(*common, sizes.outputs, sizes.inner, sizes.panel, first=False),
         }
-        matrices = {}
-        for name, problem in self.problems.items():
-            values, scale, bias = (getattr(weights, name + part) for part in ("", "_scale", "_bias"))
-            if problem.fp8:
-                values, scale = to_encoding(values, scale, case.fp8_dtype)
-            matrices[name] = pack(values, scale, bias, case.format, target.decode, sizes, problem.gated)
-            for field, tensor in matrices[name]._asdict().items():
+        matrices = {name: pack(case, weights, name, target.decode, sizes) for name in self.problems}
+        for name, matrix in matrices.items():
+            for field, tensor in matrix._asdict().items():
                 self.register_buffer(f"{name}_{field}", tensor, persistent=False)
         self.kernels = FusedMoeKernels(case, target, sizes, flags=error_flags.flags, **matrices)
 

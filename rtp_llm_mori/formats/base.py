@@ -1,7 +1,7 @@
 """What every weight format describes."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class Format(ABC):
     name: str
     bits: float  # a weight takes, without scales that are negligible
     tolerance: float  # of a row's relative error, where activations are not quantised
+    aiconfigurator_name: str | None = field(default=None, kw_only=True)  # in that planner's tables, if it has one
     quantized: ClassVar[bool] = True
 
     def __str__(self) -> str:

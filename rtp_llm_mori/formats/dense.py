@@ -29,7 +29,7 @@ class Dense(Format):
         return Matrix(random_normal(shape, generator).div_(shape.columns**0.5).to(self.dtype))
 
 
-BF16 = Dense("bf16", bits=16, tolerance=0.025, dtype=torch.bfloat16)
+BF16 = Dense("bf16", bits=16, tolerance=0.025, dtype=torch.bfloat16, aiconfigurator_name="bfloat16")
 FP16 = Dense("fp16", bits=16, tolerance=4e-3, dtype=torch.float16)
 FP32 = Dense("fp32", bits=32, tolerance=1e-4, dtype=torch.float32)
 DENSE_FORMATS = {format.dtype: format for format in (BF16, FP16, FP32)}

@@ -49,8 +49,8 @@ class Fp8(Format):
         return Matrix(values.to(torch.float8_e4m3fn), scale.div_(64 * shape.columns**0.5))
 
 
-FP8_BLOCK = Fp8("fp8_block", bits=8, tolerance=0.12, per_channel=False)
-FP8_CHANNEL = Fp8("fp8_channel", bits=8, tolerance=0.12, per_channel=True)
+FP8_BLOCK = Fp8("fp8_block", bits=8, tolerance=0.12, per_channel=False, aiconfigurator_name="fp8_block")
+FP8_CHANNEL = Fp8("fp8_channel", bits=8, tolerance=0.12, per_channel=True, aiconfigurator_name="fp8")
 
 
 def quantize_fp8(values: Tensor, block: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -51,7 +51,7 @@ class Mxfp4(Format):
         )
 
 
-MXFP4 = Mxfp4("mxfp4", bits=4.25, tolerance=0.025)
+MXFP4 = Mxfp4("mxfp4", bits=4.25, tolerance=0.025, aiconfigurator_name="w4a16_mxfp4")
 
 
 def quantize_mxfp4(values: Tensor, *, clip: bool = True) -> tuple[Tensor, Tensor]:

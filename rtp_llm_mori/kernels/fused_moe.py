@@ -28,17 +28,20 @@ class FusedMoeKernels:
     ) -> None:
         self._case, self._target, self._flags, self._max_rows = case, target, flags, case.max_rows
         first = GemmParams(
-            n=2 * sizes.inner,
+            n=case.matrix_shapes["gate_up"].projections * sizes.inner,
             k=case.config.hidden_size,
             panel=sizes.panel,
             activation=case.activation.kind,
+            gated=case.activation.gated,
             limit=None if case.activation.limit == math.inf else case.activation.limit,
             alpha=case.activation.alpha,
             decode=target.decode.value if case.format == MXFP4 else None,
             fnuz=case.fp8_dtype == torch.float8_e4m3fnuz,
             scale_per_token=case.activation_quantization is Quantization.FP8_TOKEN,
         )
-        second = replace(first, n=sizes.outputs, k=sizes.inner, activation=None, limit=None, scale_per_token=False)
+        second = replace(
+            first, n=sizes.outputs, k=sizes.inner, activation=None, gated=False, limit=None, scale_per_token=False
+        )
         self.gate_up, self.down = Gemm(case, target, first, gate_up), Gemm(case, target, second, down)
         self._plans: dict[tuple[Any, ...], LaunchPlan] = {}
 

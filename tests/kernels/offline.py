@@ -38,7 +38,7 @@ def default_tiles(problem):
     """Every tile that this matrix gets by default, over the usual shapes and any load."""
     found = set()
     for hidden, inner, experts in SHAPES:
-        n, k = (2 * inner, hidden) if problem.gated else (hidden, inner)
+        n, k = (2 * inner, hidden) if problem.first else (hidden, inner)
         sized = problem._replace(
             num_sms=132 if problem.target.hopper else 304, experts=experts, n=n, k=k + -k % problem.panel
         )
@@ -61,7 +61,7 @@ def default_gemms(arch, format, wanted=lambda tile: True, hidden=2880, inner=768
         for tile in filter(wanted, default_tiles(problem)):
             layer.executor.pin(1, {name: asdict(tile)})
             layer(*layer.random.batch(16), pairs=1)
-            yield tile, [kernel for kernel in kernels if kernel.name == "grouped_gemm"][-2 if problem.gated else -1]
+            yield tile, [kernel for kernel in kernels if kernel.name == "grouped_gemm"][-2 if problem.first else -1]
 
 
 def matrix_loops(assembly):

@@ -41,7 +41,7 @@ def finish(
         acc *= tl.load(row_scale + expert * PARAMS.n + row, row < PARAMS.n, 0)
     if bias is not None:
         acc += tl.load(bias + expert * PARAMS.n + row, row < PARAMS.n, 0)
-    if PARAMS.activation is not None:
+    if PARAMS.gated:
         gate, up = (
             acc.reshape(BLOCK_M, BLOCK_N // 16, 2, 8).permute(0, 1, 3, 2).reshape(BLOCK_M, BLOCK_N // 2, 2).split()
         )

@@ -35,7 +35,7 @@ class GemmProblem(NamedTuple):
     n: int  # repacked weight rows
     k: int  # padded inputs
     panel: int
-    gated: bool
+    first: bool  # the gate/up matrix, whose rows are gathered
 
     @property
     def fp8(self) -> bool:
@@ -97,7 +97,7 @@ def _hopper_dense(problem: GemmProblem, rows: float) -> TileTable:
         (24, Tile(64, 128, 64, 4, 4, tail_sizes=3)),
         (32, Tile(128, 128, 64, 4, 3, tail_sizes=3)),
         (384, wide),
-        (math.inf, wide if problem.gated else flowing),
+        (math.inf, wide if problem.first else flowing),
     ]
 
 
@@ -107,7 +107,7 @@ def _hopper_fp8(problem: GemmProblem, rows: float) -> TileTable:
         (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4)),
         (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
         (14, Tile(32, 128, 128, 4, 3, tail_sizes=2)),
-        (40 if problem.gated else 0, middle),  # it gathers its rows, which saves copying them
+        (40 if problem.first else 0, middle),  # it gathers its rows, which saves copying them
         (56, replace(middle, descriptors=True)),
         (math.inf, Tile(128, 128, 128, 4, 3, tail_sizes=2, m_splits=2, swap_ab=False, descriptors=True)),
     ]
@@ -120,7 +120,7 @@ def _hopper_mxfp4(problem: GemmProblem, rows: float) -> TileTable:
         return [(5, Tile(8, 16, 512, 1, 5 if rows < 64 else 3)), (96, Tile(32, 64, 256, 4, 3, tail_sizes=2)), wide]
     few = Tile(8, 16, 256, 1, 4) if rows < 48 else Tile(8, 32, 256, 2, 4)
     return [
-        (2 if rows < (400 if problem.gated or problem.k < 1024 else 700) else 0, few),
+        (2 if rows < (400 if problem.first or problem.k < 1024 else 700) else 0, few),
         (2 if rows > 512 else 0, Tile(8, 64, 128, 2, 3)),  # more of these fit an SM than of the next
         (5, Tile(16, 64, 128, 2, 3, tail_sizes=2)),
         (24, Tile(32, 128, 128, 4, 3, tail_sizes=2, registers=128)),

@@ -14,6 +14,7 @@ from rtp_llm_mori.kernels import sort, tile_scheduler
 from rtp_llm_mori.kernels.gemm import epilogue, mainloop
 from rtp_llm_mori.kernels.gemm.heuristics import Tile
 from rtp_llm_mori.kernels.gemm.repack import PackedMatrix
+from rtp_llm_mori.kernels.gemm.weights import load_weights
 from rtp_llm_mori.kernels.runtime import pdl
 from rtp_llm_mori.kernels.runtime.arch import Target
 from rtp_llm_mori.kernels.runtime.interpreter import narrow
@@ -33,6 +34,7 @@ class GemmParams:
     k: int  # the input's width
     panel: int
     activation: str | None  # given for the gate/up matrix
+    gated: bool  # its rows are gate and up rows in turn
     limit: float | None
     alpha: float
     decode: str | None  # a `Decode`, for MXFP4 weights
@@ -54,7 +56,7 @@ class GemmParams:
     @property
     def width(self) -> int:
         """Of a result."""
-        return self.n // 2 if self.activation else self.n
+        return self.n // 2 if self.gated else self.n
 
 
 @triton.jit
@@ -97,12 +99,12 @@ def _tile(operands: tl.tuple, place: tl.tuple, BLOCK_M: tl.constexpr, PARAMS: tl
             else:
                 values = mainloop.load_tokens(x, origins[split], lives[split], step, PARAMS, TILE)
             if split == 0:
-                weights, exponents = mainloop.load_weights(w, w_scale, expert, output, step, PARAMS, TILE)
+                weights, exponents = load_weights(w, w_scale, expert, output, step, PARAMS, TILE)
             scale = exponents if x_scale is None else mainloop.scale_of(scales, split, TILE)
             updated += (mainloop.multiply(accs[split], values, weights, scale, PARAMS, TILE),)
         accs = updated
 
-    COLUMNS: tl.constexpr = BLOCK_N if PARAMS.activation is None else BLOCK_N // 2
+    COLUMNS: tl.constexpr = BLOCK_N // 2 if PARAMS.gated else BLOCK_N
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # A small batch's results stay in the L2 cache until the sum lets them go.
     KEPT: tl.constexpr = "evict_last" if PARAMS.activation is None and TILE.block_m <= 64 else ""

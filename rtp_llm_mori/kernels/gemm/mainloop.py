@@ -1,4 +1,4 @@
-"""The body of the GEMM's mainloop: loading tokens, weights in any format and scales, and multiplying them."""
+"""The body of the GEMM's mainloop: loading tokens and scales, and multiplying them by weights."""
 
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment, var-annotated"
@@ -8,26 +8,6 @@ import triton.language as tl
 
 from rtp_llm_mori.kernels.gemm import mxfp4
 from rtp_llm_mori.kernels.runtime.interpreter import dot
-
-
-@triton.jit
-def _load(
-    start: tl.tensor, panel: tl.tensor, offsets: tl.tensor, stride: tl.tensor, left: tl.tensor, EVEN: tl.constexpr
-) -> tl.tensor:
-    """Elements of several panels. A last step may reach past the `left` that remain."""
-    pointers = start + (panel * stride + offsets)
-    return tl.load(pointers) if EVEN else tl.load(pointers, panel < left, 0)
-
-
-@triton.jit
-def _side_by_side(
-    w: tl.tensor, row: tl.tensor, n: tl.tensor, left: tl.tensor,
-    BLOCK_N: tl.constexpr, PANELS: tl.constexpr, WIDTH: tl.constexpr, EVEN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[BLOCK_N, PANELS * WIDTH] elements."""
-    column = tl.arange(0, PANELS * WIDTH)[None, :]
-    offsets = tl.arange(0, BLOCK_N)[:, None] * WIDTH + column % WIDTH
-    return _load(w + row * WIDTH, column // WIDTH, offsets, n * WIDTH, left, EVEN)
 
 
 @triton.jit
@@ -67,9 +47,7 @@ def load_scales(
         tokens += (tl.load(x_scale + at, lives[split], 0),)
     if w_scale is not None:
         pair = w_scale + ((expert * ((PARAMS.n + 255) // 256) + output // 256) * PARAMS.panels + step) * 2
-        weights = (
-            (tl.load(pair + output // 128 % 2),) if PARAMS.activation is None else (tl.load(pair), tl.load(pair + 1))
-        )
+        weights = (tl.load(pair), tl.load(pair + 1)) if PARAMS.gated else (tl.load(pair + output // 128 % 2),)
     return tokens, weights
 
 
@@ -84,41 +62,6 @@ def scale_of(scales: tl.tuple, split: tl.constexpr, TILE: tl.constexpr) -> tl.te
     elif len(weights) == 1:
         scale *= weights[0]
     return scale
-
-
-@triton.jit
-def load_weights(
-    w: tl.tensor, w_scale: tl.tensor, expert: tl.tensor, output: tl.tensor, step: tl.tensor,
-    PARAMS: tl.constexpr, TILE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """[block_n, block_k] weights, and any MXFP4 scales that are not yet in them."""
-    BLOCK_N: tl.constexpr = TILE.block_n
-    PANELS: tl.constexpr = TILE.block_k // PARAMS.panel
-    EVEN: tl.constexpr = PARAMS.panels % PANELS == 0
-    N: tl.constexpr = PARAMS.n
-    row, left = (expert * PARAMS.panels + step * PANELS) * N + output, PARAMS.panels - step * PANELS
-    at, panel, scales = row.to(tl.int64), tl.arange(0, PANELS)[:, None], 1.0
-    if PARAMS.decode == "native":
-        weights = _side_by_side(w, at, N, left, BLOCK_N, PANELS, 32, EVEN)
-        scales = _side_by_side(w_scale, at, N, left, BLOCK_N, PANELS, 2, EVEN)
-    elif PARAMS.decode == "bf16":
-        words = _load(w + at * 8, panel, tl.arange(0, BLOCK_N * 8)[None, :], N * 8, left, EVEN)
-        start = (w_scale + at * 2).to(tl.pointer_type(tl.int32))
-        exponents = _load(start, panel, tl.arange(0, BLOCK_N // 2)[None, :], N // 2, left, EVEN)
-        weights = mxfp4.through_bf16(words, exponents)
-        if not PARAMS.wgmma:
-            weights = mxfp4.by_fours(weights.reshape(BLOCK_N, 2, TILE.block_k // 2))
-    elif PARAMS.decode == "fp8":
-        words = _load(w + at * 16, panel, tl.arange(0, BLOCK_N * 16)[None, :], N * 16, left, EVEN)
-        byte = tl.arange(0, BLOCK_N * 16)  # each lane loads its row's scales itself, so they never pass through LDS
-        offsets = tl.max_contiguous(byte // 256 * 64 + byte % 64, 4)
-        exponents = _load(w_scale + at * 4, panel, offsets[None, :], N * 4, left, EVEN)
-        weights = mxfp4.through_fp8(words, exponents, tl.float8e4b8 if PARAMS.fnuz else tl.float8e4nv)
-    else:
-        weights = (
-            w.load([row, 0]) if TILE.descriptors else _side_by_side(w, at, N, left, BLOCK_N, PANELS, PARAMS.panel, EVEN)
-        )
-    return weights, scales
 
 
 @triton.jit

@@ -1,13 +1,98 @@
-"""Turning MXFP4 tiles into bfloat16 in registers. `repack.py` packs what these unpack.
+"""Packing MXFP4 weights, and turning them into bfloat16 in registers.
 
 Each word holds the eight values that one thread gives the matrix instruction for one row and group of
 32, so the reshapes and permutations here only rename registers.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
+from rtp_llm_mori.kernels.gemm import panels
+from rtp_llm_mori.kernels.gemm.repack import Arrange, by_expert, to_panels
+from rtp_llm_mori.kernels.runtime.arch import Decode
 from rtp_llm_mori.kernels.runtime.interpreter import INTERPRETED, truncate
+
+
+def pack(
+    values: Tensor, scale: Tensor, arrange: Arrange, decode: Decode, panel: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The values, block scales and row scales of a `PackedMatrix`."""
+    # A decoded code is far smaller than its value, and its scale makes up for that. A row whose largest
+    # scale would then overflow gives up a power of two, which the epilogue puts back.
+    lift, ceiling = {Decode.BF16: (126, 128), Decode.FP8: (0, 247), Decode.NATIVE: (0, 252)}[decode]
+    excess = (scale.amax(2, keepdim=True).short() - ceiling).clamp(min=-1)
+    # Triton's `dot_scaled` may read the scale byte 0 as zero, so there a row that has one takes a power of two.
+    excess = excess.where((scale.amin(2, keepdim=True) == 0) & (decode is Decode.NATIVE), excess.clamp(min=0))
+    shifted = (scale.short() + lift - excess).clamp(min=0).byte()
+
+    def words(expert: Tensor) -> Tensor:
+        packed = to_panels(arrange(expert), panel // 2)
+        if decode is Decode.NATIVE:
+            return packed
+        codes = torch.stack([packed & 15, packed >> 4], -1).int()
+        return (_bf16_words if decode is Decode.BF16 else _fp8_words)(codes).reshape(len(packed), -1)
+
+    def scales(expert: Tensor) -> Tensor:
+        packed = to_panels(arrange(expert), panel // MX_BLOCK_SIZE)
+        return _bf16_scales(packed) if decode is Decode.BF16 else packed
+
+    row_scale = arrange((excess[..., 0].int() + 127 << 23).view(torch.float32)) if excess.any() else None
+    return by_expert(words, values), by_expert(scales, shifted), row_scale
+
+
+def _bf16_words(codes: Tensor) -> Tensor:
+    """Panels of 64 codes as `through_bf16` reads them."""
+    # Sixteen rows are (half, row) and a panel is (group, code, lane, half word).
+    codes = codes.reshape(-1, 2, 8, 2, 4, 4, 2).permute(4, 6, 0, 2, 5, 1, 3)
+    placed = (codes[:3] & 8) << 12 | (codes[:3] & 7) << 6
+    sign, high, middle, low = (codes[3] >> bit & 1 for bit in (3, 2, 1, 0))
+    spare = sign << 14 | (high ^ low) << 13 | low << 11 | middle << 10  # decoding adds `low` to the bit of `high`
+    halves = placed[0] | placed[1] >> 3 | placed[2] >> 6 | spare
+    return halves[0] | halves[1] << 16
+
+
+def _bf16_scales(scales: Tensor) -> Tensor:
+    """A word for rows r and r + 8, turned so that two of its four bytes lie where bfloat16 has its exponent."""
+    words = scales.reshape(-1, 2, 8, 2).transpose(1, 2).reshape(-1, 4).view(torch.int32)
+    return (words << 7 | words >> 25 & 127).view(torch.uint8).reshape(-1, 2)
+
+
+def _fp8_words(codes: Tensor) -> Tensor:
+    """Panels of 128 codes as `through_fp8` reads them."""
+    codes = codes.where(codes != 8, 0)  # minus zero would read as FNUZ's NaN
+    # Sixteen rows, and a panel is (group, lane, code, byte).
+    first, second = codes.reshape(-1, 16, 4, 4, 2, 4).permute(4, 0, 3, 1, 2, 5)
+    packed = (first & 8) << 4 | (first & 7) << 2 | (second & 8) << 2 | (second & 4) << 4 | second & 3
+    return packed.byte().contiguous().view(torch.int32)
+
+
+@triton.jit
+def load(
+    w: tl.tensor, w_scale: tl.tensor, row: tl.tensor, left: tl.tensor, PARAMS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """A step's weights, and any scales that are not yet in them."""
+    BLOCK_N: tl.constexpr = TILE.block_n
+    N: tl.constexpr = PARAMS.n
+    scales = 1.0
+    if PARAMS.decode == "native":
+        weights = panels.side_by_side(w, row, left, 32, PARAMS, TILE)
+        scales = panels.side_by_side(w_scale, row, left, 2, PARAMS, TILE)
+    elif PARAMS.decode == "bf16":
+        words = panels.load(w + row * 8, tl.arange(0, BLOCK_N * 8), N * 8, left, PARAMS, TILE)
+        start = (w_scale + row * 2).to(tl.pointer_type(tl.int32))
+        weights = through_bf16(words, panels.load(start, tl.arange(0, BLOCK_N // 2), N // 2, left, PARAMS, TILE))
+        if not PARAMS.wgmma:
+            weights = by_fours(weights.reshape(BLOCK_N, 2, TILE.block_k // 2))
+    else:
+        words = panels.load(w + row * 16, tl.arange(0, BLOCK_N * 16), N * 16, left, PARAMS, TILE)
+        byte = tl.arange(0, BLOCK_N * 16)  # each lane loads its row's scales itself, so they never pass through LDS
+        offsets = tl.max_contiguous(byte // 256 * 64 + byte % 64, 4)
+        exponents = panels.load(w_scale + row * 4, offsets, N * 4, left, PARAMS, TILE)
+        weights = through_fp8(words, exponents, tl.float8e4b8 if PARAMS.fnuz else tl.float8e4nv)
+    return weights, scales
 
 
 @triton.jit
