@@ -2,25 +2,17 @@
 
 import torch
 
-from rtp_llm_mori import ExpertWeights, MoeConfig
-from rtp_llm_mori.executors.triton import TritonExperts
-from rtp_llm_mori.spec.error_flags import ErrorFlags
-from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
-from rtp_llm_mori.spec.placement import Placement
-from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori import ExpertWeights, MoeConfig, Rows, build_executor
 from rtp_llm_mori.utils.intmath import cdiv
 
 
-def executor_for(experts) -> TritonExperts:
+def executor_for(experts):
     """Rank 0's executor for a workload's experts."""
     model, gate_up, down = experts.model, experts.gate_up, experts.down
-    config = MoeConfig(
-        hidden_size=model.hidden, intermediate_size=model.intermediate, expert_num=model.experts, moe_k=model.top_k
-    )
+    shape = {"hidden_size": model.hidden, "intermediate_size": model.intermediate, "expert_num": model.experts}
+    config = MoeConfig(**shape, moe_k=model.top_k, executor="triton")
     weights = ExpertWeights(gate_up.values, down.values, gate_up.scale, down.scale)
-    device = gate_up.values.device
-    case = LayerSpec(config, probe(device), Placement(model.experts, model.ep_size), weights.format, torch.bfloat16)
-    return TritonExperts(case, weights, ErrorFlags(device, model.experts))
+    return build_executor(config, weights, ep_size=model.ep_size)
 
 
 def build(experts):

@@ -10,15 +10,10 @@ from tabulate import tabulate
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from triton.testing import do_bench
 
-from rtp_llm_mori import FusedMoeFactory, MoeConfig
-from rtp_llm_mori.executors.triton import TritonExperts
+from rtp_llm_mori import FusedMoeFactory, MoeConfig, Rows, build_executor
 from rtp_llm_mori.formats import BF16, FP8_BLOCK, MXFP4
 from rtp_llm_mori.hosts.transformers import EXPERTS_IMPLEMENTATION
 from rtp_llm_mori.measure.reference import RandomLayer, row_errors
-from rtp_llm_mori.spec.error_flags import ErrorFlags
-from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
-from rtp_llm_mori.spec.placement import Placement
-from rtp_llm_mori.spec.rows import Rows
 
 GPU = torch.device("cuda", 0)
 FORMATS = (BF16, MXFP4, FP8_BLOCK)
@@ -92,9 +87,8 @@ def buffers():
     """Rank 0's executor with 16 tokens a rank: in a buffer that fits, and in one for a chunk of 4096."""
     for name, config, ranks in (("Qwen3-30B-A3B", QWEN3_30B, 2), ("DeepSeek-V3", DEEPSEEK_V3, 8)):
         for format in FORMATS:
-            case = LayerSpec(config, probe(GPU), Placement(config.expert_num, ranks), format, torch.bfloat16)
-            weights = RandomLayer(config, format, GPU).weights(case.placement.local)
-            executor, live = TritonExperts(case, weights, ErrorFlags(GPU, config.expert_num)), 16 * ranks
+            weights = RandomLayer(config, format, GPU).weights(range(config.expert_num // ranks))
+            executor, live = build_executor(config, weights, ep_size=ranks), 16 * ranks
             parts, count = batch(config, 4096 * ranks), torch.tensor([live], dtype=torch.int32, device=GPU)
             times = []
             for size in (live, 4096 * ranks):
