@@ -16,10 +16,4 @@ py_library(
     imports = ["."],
 )
 
-filegroup(
-    name = "test_data",
-    srcs = ["pyproject.toml"] + glob([
-        "benchmarks/**/*.py",
-        "docs/*.md",
-    ]),
-)
+exports_files(["pyproject.toml"])

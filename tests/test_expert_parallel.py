@@ -22,6 +22,12 @@ def my_count(counts):
     return counts[-dist.get_world_size() :][dist.get_rank()]
 
 
+def affordable(rig, **fields):
+    """The interpreter pays for every tile, so it gets few and narrow experts."""
+    small = {"hidden_size": 128, "intermediate_size": 128, "expert_num": 5}
+    return rig.config(**(small if rig.is_slow else {}) | fields)
+
+
 def check(config, weights, batch, out, limit):
     assert out.dtype == batch[0].dtype
     assert row_error(out.cpu(), reference(config, weights, *(part.cpu() for part in batch))) < limit
@@ -51,22 +57,23 @@ def test_uneven_idle_and_long_batches_are_right_in_and_out_of_steps(rig, size):
 
 
 def every_format(rig):
-    device, config = rig.start(), rig.config(max_tokens_per_rank=16)
+    device, config = rig.start(), affordable(rig, max_tokens_per_rank=16)
+    tokens = (3 if rig.is_slow else 20) - dist.get_rank()
     with FusedMoeFactory(config) as factory:
         for format in rig.formats:
             weights = random_weights(config, format)
             moe = factory.create(shard(weights, factory.local_experts, device))
-            batch = random_batch(config, 20 - dist.get_rank(), activation_dtype(format), dist.get_rank(), device)
+            batch = random_batch(config, tokens, activation_dtype(format), dist.get_rank(), device)
             check(config, weights, batch, moe(*batch), rig.tolerance(format))
 
 
-@every_rig(sizes=(1, 2, 4))
+@every_rig(sizes=(1, 2, 4), slow=True)
 def test_one_factory_serves_layers_of_every_format(rig, size):
     run_ranks(size, every_format, rig)
 
 
 def one_call(rig, fields, limit):
-    device, config = rig.start(), rig.config(**fields)
+    device, config = rig.start(), affordable(rig, **fields)
     weights, group = random_weights(config), dist.get_rank() // config.tp_size
     with FusedMoeFactory(config) as factory:
         moe = factory.create(shard(weights, factory.local_experts, device))
@@ -75,10 +82,23 @@ def one_call(rig, fields, limit):
             check(config, weights, batch, moe(*batch), max(limit, rig.tolerance("bf16")))
 
 
-@every_rig(sizes=(2,))
-@pytest.mark.parametrize("chunk", [1, 7, 256])
-def test_the_result_does_not_depend_on_the_chunk_size(rig, size, chunk):
-    run_ranks(size, one_call, rig, {"max_tokens_per_rank": chunk}, 0)
+def in_chunks(rig):
+    device, config = rig.start(), affordable(rig)
+    weights, limit = random_weights(config), rig.tolerance("bf16")
+    batch = random_batch(config, my_count([11, 4]), seed=dist.get_rank(), device=device)
+    outputs = []
+    for chunk in (256, 7) if rig.is_slow else (256, 7, 1):  # the largest first, since MoRI's heap cannot grow
+        with FusedMoeFactory(config.replace(max_tokens_per_rank=chunk)) as factory:
+            outputs.append(factory.create(shard(weights, factory.local_experts, device))(*batch))
+    whole, *chunked = outputs
+    check(config, weights, batch, whole, limit)
+    for out in chunked:
+        assert row_error(out, whole.double()) < limit / (4 if rig.exact else 2)
+
+
+@every_rig(sizes=(2,), slow=True)
+def test_the_result_does_not_depend_on_the_chunk_size(rig, size):
+    run_ranks(size, in_chunks, rig)
 
 
 @every_rig(sizes=(4,))
@@ -91,7 +111,7 @@ def test_a_tensor_parallel_group_gets_the_whole_sum_once(rig, size):
     run_ranks(size, one_call, rig, {"tp_size": 2, "max_tokens_per_rank": 4}, 0)
 
 
-@every_rig(sizes=(2,))
+@every_rig(sizes=(2,), slow=True)
 @pytest.mark.parametrize(("wire_format", "limit"), [("fp8", 0.1), ("mxfp4", 0.35)])
 def test_quantised_tokens_arrive_intact(rig, size, wire_format, limit):
     run_ranks(size, one_call, rig, {"wire_format": wire_format, "max_tokens_per_rank": 8}, limit)
