@@ -1,4 +1,4 @@
-"""Draw the speed-up over the fastest peer, from the JSON that `coordinator/compare.py` writes."""
+"""Draw the speed-up over the fastest peer, from the JSON that `peers/compare.py` writes."""
 
 import argparse
 import json

@@ -4,35 +4,27 @@ Prints the devices, the libraries and why each router or executor declines, then
 uneven, idle and multi-chunk batches at several capacities. Exits non-zero on any mismatch.
 """
 
+from __future__ import annotations
+
 import logging
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-
-from rtp_llm_mori.cli.flags import add_flags, given_fields
+from rtp_llm_mori.cli.flags import add_flags, add_format_flag, given_fields
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS
-from rtp_llm_mori.formats import BF16, FORMATS_BY_NAME, FP8_BLOCK, FP8_CHANNEL, MXFP4
-from rtp_llm_mori.tools.check.report import Printer
-from rtp_llm_mori.tools.check.run import run_check
 
-FORMATS = (BF16, FP8_BLOCK, FP8_CHANNEL, MXFP4)
+if TYPE_CHECKING:
+    import torch
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_rank_flags(parser)
     parser.add_argument("--model", help="use this model's shape and format, and compare its logits with one rank's")
     parser.add_argument("--json", action="store_true", help="print a report for a bug, and the text on standard error")
-    parser.add_argument(
-        "--format",
-        nargs="+",
-        type=str.lower,
-        choices=[format.name for format in FORMATS_BY_NAME.values()],
-        help=f"of the random weights (default: {' '.join(format.name for format in FORMATS)})",
-    )
+    add_format_flag(parser, "of the random weights (default: bf16 and every quantised one)")
     add_flags(parser, (*SHAPE_FIELDS, *(name for name in RUNTIME_FIELDS if name != "fake_balance_expert")))
 
 
@@ -43,20 +35,24 @@ def run(args: Namespace) -> int:
 
 
 def work(args: Namespace, device: torch.device) -> int:
+    import torch.distributed as dist
+
+    from rtp_llm_mori.tools.check.report import Printer
+    from rtp_llm_mori.tools.check.run import run_check
+
     logging.getLogger("rtp_llm_mori").setLevel(logging.WARNING)  # or every trial would log its choice
-    formats = [FORMATS_BY_NAME[name] for name in dict.fromkeys(args.format)] if args.format else FORMATS
-    speaks = dist.get_rank() == 0
+    is_first = dist.get_rank() == 0
     # Native libraries and their compilers print on standard output, which is for the report alone.
     sys.stdout.flush()
     with open(os.dup(1), "w") as out:
         os.dup2(2, 1)
         try:
-            narrator = Printer((sys.stderr if args.json else out) if speaks else None)
-            report = run_check(given_fields(args), formats, args.model, device, narrator)
+            printer = Printer((sys.stderr if args.json else out) if is_first else None)
+            report = run_check(given_fields(args), args.format, args.model, device, printer)
         finally:
             sys.stdout.flush()
             os.dup2(out.fileno(), 1)
-        if speaks and args.json:
+        if is_first and args.json:
             print(report.to_json(), file=out)
     # Only one rank fails, or the launcher would end it before it had reported.
-    return int(speaks and bool(report.failures))
+    return int(is_first and bool(report.failures))

@@ -5,13 +5,9 @@ import signal
 import sys
 import traceback
 
-import torch
-
 from rtp_llm_mori.utils.errors import PeerError
 
 INTERRUPTED = 128 + signal.SIGINT
-# These name a cause that the user can fix. Anything else is a bug, and keeps its traceback.
-EXPLAINED = (ValueError, OSError, ImportError, PeerError, torch.OutOfMemoryError, torch.distributed.DistError)
 
 
 def show_log() -> None:
@@ -20,7 +16,16 @@ def show_log() -> None:
     log.setLevel(logging.INFO)
 
 
+def is_explained(error: Exception) -> bool:
+    """Whether it names a cause that the user can fix. Anything else is a bug, and keeps its traceback."""
+    if isinstance(error, ValueError | OSError | ImportError | PeerError):
+        return True
+    import torch
+
+    return isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError)
+
+
 def report(error: Exception) -> None:
-    if not isinstance(error, EXPLAINED):
+    if not is_explained(error):
         traceback.print_exception(error)
     print(f"rtp-llm-mori: error: {error}", file=sys.stderr, flush=True)

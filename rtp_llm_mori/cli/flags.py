@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from rtp_llm_mori.config import RUNTIME_FIELDS, MoeConfig, Option
+from rtp_llm_mori.config import EXECUTOR_NAMES, FORMAT_NAMES, ROUTER_NAMES, RUNTIME_FIELDS, MoeConfig, Option
+
+# Other packages may add to these, so they are shown and not enforced.
+_OPEN_CHOICES = {"router": ("auto", *ROUTER_NAMES, "..."), "executor": ("auto", *EXECUTOR_NAMES, "...")}
 
 
 def spellings(name: str) -> list[str]:
@@ -17,15 +20,19 @@ def add_flags(parser: ArgumentParser, names: Iterable[str] = RUNTIME_FIELDS) -> 
     options = {option.name: option for option in MoeConfig.options()}
     for option in map(options.__getitem__, names):
         is_switch = isinstance(option.default, bool)
-        notes = [f"default: {option.default}"] * bool(option.default) + [f"env: {option.env}"] * bool(option.env)
+        notes = [f"{label}: {value}" for label, value in (("default", option.default), ("env", option.env)) if value]
         parser.add_argument(
             *spellings(option.name),
             type=partial(_parse, option),
             nargs="?" if is_switch else None,
             const=True if is_switch else None,
-            metavar="BOOL" if is_switch else "|".join(option.choices) or None,
+            metavar="BOOL" if is_switch else "|".join(_OPEN_CHOICES.get(option.name, option.choices)) or None,
             help=f"{option.help} ({', '.join(notes)})" if notes else option.help,
         )
+
+
+def add_format_flag(parser: ArgumentParser, about: str) -> None:
+    parser.add_argument("--format", nargs="+", type=str.lower, choices=FORMAT_NAMES, help=about)
 
 
 def given_fields(args: Namespace) -> dict[str, Any]:

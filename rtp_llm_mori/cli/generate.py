@@ -3,19 +3,21 @@
 Answers go to standard output in the order of the prompts, with a blank line between them.
 """
 
+from __future__ import annotations
+
 import logging
 import math
 import re
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any
 
 from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
+
+if TYPE_CHECKING:
+    import torch
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
 
 def load_model(args: Namespace, device: torch.device) -> Any:
     """What the flags name. Every rank calls this."""
+    import torch.distributed as dist
+
     from rtp_llm_mori.hosts.transformers import from_pretrained
     from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 
@@ -98,7 +102,9 @@ def _answer_all(args: Namespace, device: torch.device) -> int:
             for index in range(len(wave) if rank == 0 else 0):
                 tokens = by_rank[index % size][index // size]
                 produced += len(tokens)
-                print("\n" * bool(first + index) + tokenizer.decode(tokens, skip_special_tokens=True), flush=True)
+                if first + index:
+                    print()
+                print(tokenizer.decode(tokens, skip_special_tokens=True), flush=True)
         seconds = time.perf_counter() - start
     if rank == 0:
         _log.info(

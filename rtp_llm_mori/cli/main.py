@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from importlib.metadata import distributions
 from types import ModuleType
 
 from rtp_llm_mori.cli import bench, check, generate, rtp_llm, serve, trace, tune
@@ -13,6 +14,8 @@ COMMANDS: tuple[ModuleType, ...] = (check, generate, rtp_llm, serve, tune, bench
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = ArgumentParser(prog="rtp-llm-mori", description=__doc__)
+    version = next((it.version for it in distributions(name=parser.prog)), "(not installed)")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
         name, about = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__ or ""

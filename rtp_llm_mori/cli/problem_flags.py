@@ -1,36 +1,31 @@
 """The flags that `tune` and `bench` share: which layers to measure, and where."""
 
+from __future__ import annotations
+
 import logging
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from typing import TYPE_CHECKING
 
-import torch.distributed as dist
-
-from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
-from rtp_llm_mori.cli.launch import add_rank_flags
+from rtp_llm_mori.cli.flags import add_flags, add_format_flag, given_fields, spellings
+from rtp_llm_mori.cli.launch import add_rank_flags, under_torchrun
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.formats import FORMATS_BY_NAME
-from rtp_llm_mori.measure.problem import Problem
-from rtp_llm_mori.strategy.select import check_libraries
+
+if TYPE_CHECKING:
+    from rtp_llm_mori.measure.problem import Problem
 
 
-def add_subject_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) -> None:
+def add_problem_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) -> None:
     add_rank_flags(parser)
     parser.add_argument("--model", nargs="+", default=[], help="take shape and format from these models' configs")
     add_flags(parser, SHAPE_FIELDS)
     parser.add_argument(
         "--shape", nargs="+", default=[], type=_shape, metavar="H,I,E,K", help="those four at once, for several shapes"
     )
-    parser.add_argument(
-        "--format",
-        nargs="+",
-        type=str.lower,
-        choices=[format.name for format in FORMATS_BY_NAME.values()],
-        help="of the weights (default: the model's, or bf16)",
-    )
+    add_format_flag(parser, "of the weights (default: the model's, or bf16)")
     parser.add_argument(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")
     runtime = (name for name in RUNTIME_FIELDS if name not in ("fake_balance_expert", *without))
     add_flags(parser, ("activation", "activation_dtype", "fp4_activations", *runtime))
@@ -38,6 +33,9 @@ def add_subject_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) ->
 
 def problems(args: Namespace, **fixed: object) -> list[Problem]:
     """Each has every option that the flags and the environment set, so that it runs the same anywhere."""
+    from rtp_llm_mori.measure.problem import Problem
+    from rtp_llm_mori.strategy.select import check_libraries
+
     given = given_fields(args)
     by_flags = {name: given.pop(name) for name in SHAPE_FIELDS if name in given}
     if by_flags and args.model:
@@ -45,7 +43,7 @@ def problems(args: Namespace, **fixed: object) -> list[Problem]:
     if (by_flags or not args.model + args.shape) and (missing := [it for it in SHAPE_FIELDS if it not in by_flags]):
         raise ValueError(f"give the layer's shape with --model, or add --{', --'.join(missing)}")
     formats = list(dict.fromkeys(args.format or [None]))
-    shapes = [by_flags] * bool(by_flags) + args.shape
+    shapes = [by_flags, *args.shape] if by_flags else args.shape
     found = [Problem(shape, format or "bf16") for shape, format in product(shapes, formats)]
     found += [Problem.of_model(name, format) for name, format in product(args.model, formats)]
     defaults, complete = MoeConfig().to_dict(), []
@@ -60,7 +58,7 @@ def problems(args: Namespace, **fixed: object) -> list[Problem]:
 
 def is_first_process() -> bool:
     """Under torchrun the command runs once for each rank, and only one of them writes."""
-    return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
+    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def quiet_factories() -> None:

@@ -4,24 +4,20 @@ Every candidate is checked against a float32 reference before its time counts. P
 writes as --tuning_file. What the file already holds for this layer and machine is not measured again.
 """
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING
 
 from rtp_llm_mori.cli.flags import spellings
 from rtp_llm_mori.cli.launch import on_ranks
-from rtp_llm_mori.cli.problem_flags import add_subject_flags, is_first_process, positive, problems, quiet_factories
-from rtp_llm_mori.measure.gpu_busy import require_idle
-from rtp_llm_mori.measure.problem import Problem
-from rtp_llm_mori.spec.plan import make_plan
-from rtp_llm_mori.strategy.tuned import fastest
-from rtp_llm_mori.strategy.tuning_file import Entry
-from rtp_llm_mori.tools.tune.tuner import Tuner
+from rtp_llm_mori.cli.problem_flags import add_problem_flags, is_first_process, positive, problems, quiet_factories
 from rtp_llm_mori.utils.json_file import locked
+
+if TYPE_CHECKING:
+    import torch
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=positive, help="compiling processes a rank (default: as many as fit a GPU)")
     parser.add_argument("--again", action="store_true", help="also measure what the file already holds")
-    add_subject_flags(parser, without=["tuning_file"])
+    add_problem_flags(parser, without=["tuning_file"])
 
 
 def run(args: Namespace) -> int:
@@ -54,43 +50,21 @@ def run(args: Namespace) -> int:
 
 
 def work(args: Namespace, device: torch.device) -> int:
+    import torch.distributed as dist
+
+    from rtp_llm_mori.measure.gpu_busy import require_idle
+    from rtp_llm_mori.tools.tune.report import report
+    from rtp_llm_mori.tools.tune.tuner import Tuner, token_buckets
+
     quiet_factories()
     if not args.allow_busy:
         require_idle(device)
     untuned = []
     for problem in args.problems:
-        buckets = _buckets(args.tokens, problem.config.max_tokens_per_rank)
+        buckets = token_buckets(args.tokens, problem.config.max_tokens_per_rank)
         entries = Tuner(problem.layer(device), args.out, args.budget_s, args.workers, args.again).run(buckets)
-        if dist.get_rank() == 0 and not _report(problem, entries, buckets, args.out):
+        if dist.get_rank() == 0 and not report(problem, entries, buckets, args.out):
             untuned.append(str(problem))
     if untuned:
         raise ValueError(f"no router and executor got through every bucket for {'; '.join(untuned)}; see why above")
     return 0
-
-
-def _buckets(asked: Sequence[int] | None, chunk_size: int) -> list[int]:
-    """The sizes of round that these batches are run in."""
-    counts = asked or [1 << bits for bits in range(chunk_size.bit_length() + 1)]
-    return sorted({next(make_plan((count,), chunk_size).each_round()).size for count in counts})
-
-
-def _report(problem: Problem, entries: Sequence[Entry], buckets: Sequence[int], path: Path) -> bool:
-    from tabulate import tabulate
-
-    rows = [
-        [entry.tokens, *entry.pair, None, None, None, f"wrong: {entry.wrong}"]
-        if entry.wrong
-        else [entry.tokens, *entry.pair, entry.default_us, entry.us, entry.default_us / entry.us, _changes(entry)]
-        for entry in sorted(entries, key=lambda entry: entry.tokens)
-    ]
-    headers = ("tokens", "router", "executor", "default us", "tuned us", "speed-up", "retuned")
-    if rows:
-        print(f"\n{problem}\n{tabulate(rows, headers, floatfmt=('', '', '', '.1f', '.1f', '.2f'))}")
-    if pair := fastest(entries, [entry.pair for entry in entries]):
-        switch = " --use_mori_ep" * pair[0].startswith("mori")
-        print(f"Fastest: {' + '.join(pair)}. Run with --tuning_file {path}{switch}", flush=True)
-    return bool(pair) and set(buckets) <= {entry.tokens for entry in entries if not entry.wrong}
-
-
-def _changes(entry: Entry) -> str:
-    return ", ".join([*entry.router_settings, *entry.executor_settings]) or "-"

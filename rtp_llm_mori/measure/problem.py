@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.formats import DENSE_FORMATS, FORMATS_BY_NAME, MXFP4
+from rtp_llm_mori.formats import DENSE_FORMATS, FORMATS_BY_NAME
 from rtp_llm_mori.measure.reference import RandomLayer
 
 
@@ -33,7 +33,7 @@ class Problem:
         format = format or (scheme.experts or DENSE_FORMATS[dtype]).name
         if FORMATS_BY_NAME[format].quantized:
             options["activation_dtype"] = str(dtype).removeprefix("torch.")
-        options["fp4_activations"] = scheme.fp4_activations and FORMATS_BY_NAME[format] == MXFP4
+        options["fp4_activations"] = scheme.fp4_activations and FORMATS_BY_NAME[format] == scheme.experts
         return cls(options, format, any(module.has_bias for module in modules.values()), name)
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rtp_llm_mori.formats import Quantization
-from rtp_llm_mori.measure.routing import Share
+from rtp_llm_mori.measure.routing import RankLoad
 from rtp_llm_mori.measure.timer import Timer
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.weights import ExpertWeights
@@ -29,7 +29,7 @@ class Roofline(NamedTuple):
         return max(moved / self.bytes_per_us, flops / (speedup * self.flops_per_us))
 
 
-def least_work(case: LayerSpec, weights: ExpertWeights, share: Share) -> tuple[int, int]:
+def least_work(case: LayerSpec, weights: ExpertWeights, share: RankLoad) -> tuple[int, int]:
     """Bytes that must cross the device's memory, and floating-point operations."""
     hidden, inner = case.config.hidden_size, case.config.intermediate_size
     each_expert = sum(part[:1].nbytes for part in weights.tensors().values())

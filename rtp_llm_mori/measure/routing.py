@@ -30,7 +30,7 @@ def routed_batch(layer: RandomLayer, tokens: int, ep_size: int, skew: float | No
     return x, weights.to(layer.device), ids.to(layer.device)
 
 
-class Share(NamedTuple):
+class RankLoad(NamedTuple):
     """What a batch gives one rank to do."""
 
     rows: int  # tokens with an expert here
@@ -39,7 +39,7 @@ class Share(NamedTuple):
     busiest: int  # tokens of the expert with most
 
     @classmethod
-    def of(cls, ids: Tensor, placement: Placement) -> "Share":
+    def of(cls, ids: Tensor, placement: Placement) -> "RankLoad":
         here = (ids >= placement.local.start) & (ids < placement.local.stop)
         loads = ids[here].unique(return_counts=True)[1].tolist()
         return cls(int(here.any(1).sum()), sum(loads), len(loads), max(loads, default=0))

@@ -18,7 +18,7 @@ Work = Callable[[Lap], object]  # it may call its argument between stages, to ha
 Select = Callable[[int], object]
 
 _EVICTING_BYTES = 512 << 20  # twice the Infinity Cache of an MI300X
-_FEWEST, _MOST = 7, 200
+_MIN_REPEATS, _MAX_REPEATS = 7, 200
 
 
 class Timer:
@@ -56,7 +56,7 @@ class Timer:
         began = time.perf_counter()
         self._samples(works, select, 1)
         each = max(self._from_all(time.perf_counter() - began)) / len(works)
-        mine = self._samples(works, select, min(max(int(seconds / each), _FEWEST), _MOST))
+        mine = self._samples(works, select, min(max(int(seconds / each), _MIN_REPEATS), _MAX_REPEATS))
         return [_summary(np.array(ranks)) for ranks in zip(*self._from_all(mine), strict=True)]
 
     def _from_all(self, value: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """A batch to time on a built layer, and the check that must pass before the time counts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.measure.reference import Batch, RandomLayer, error_limit, row_errors
+from rtp_llm_mori.measure.reference import Batch, RandomLayer, error_limit
 from rtp_llm_mori.measure.routing import routed_batch
+from rtp_llm_mori.measure.verify import TestBatch, with_expected, worst_finding
 from rtp_llm_mori.spec.rows import Rows
-
-Answers = list[tuple[Batch, Tensor]]
 
 
 class Workload:
@@ -50,36 +49,33 @@ class Workload:
     def layer_error(self) -> str | None:
         """Collective: how this rank's output is wrong, if it is."""
         with self.step():
-            return self._error(self._layer_answers, lambda batch: self.moe(*batch))
+            return self._error(self._layer_tests, lambda batch: self.moe(*batch))
 
     def executor_error(self) -> str | None:
         def run(batch: Batch) -> Tensor:
             return self._execute(self._received(batch), torch.full_like(batch[0], torch.nan))
 
-        return self._error(self._executor_answers, run)
+        return self._error(self._executor_tests, run)
 
-    def _error(self, answers: Answers, run: Callable[[Batch], Tensor]) -> str | None:
-        worst = max(float(row_errors(run(batch), expected).max()) for batch, expected in answers)
-        return f"a row is off by {worst:.3g} (limit {self._limit:g})" if worst > self._limit else None
-
-    @cached_property
-    def _layer_answers(self) -> Answers:
-        return self._answers([self._my_part(self._hard), self.mine], None)
+    def _error(self, tests: list[TestBatch], run: Callable[[Batch], Tensor]) -> str | None:
+        worst = worst_finding(tests, (run(test.batch) for test in tests), self._limit)
+        return worst.what if worst.error > self._limit else None
 
     @cached_property
-    def _executor_answers(self) -> Answers:
-        return self._answers([self._hard, self.whole], self.factory.local_experts)
+    def _layer_tests(self) -> list[TestBatch]:
+        return with_expected(self.layer, [("irregular", self._my_part(self._irregular)), ("timed", self.mine)])
 
     @cached_property
-    def _hard(self) -> Batch:
+    def _executor_tests(self) -> list[TestBatch]:
+        return with_expected(
+            self.layer, [("irregular", self._irregular), ("timed", self.whole)], self.factory.local_experts
+        )
+
+    @cached_property
+    def _irregular(self) -> Batch:
         """From the bucket's other end. With two batches in turn, no buffer already holds the right answer."""
         x, weights, ids = self.layer.batch(self._ranks * (self.tokens // 2 + 1))
         return x, weights, ids.int()
-
-    def _answers(self, batches: list[Batch], experts: Sequence[int] | None) -> Answers:
-        x, weights, ids = map(torch.cat, zip(*batches, strict=True))
-        answers = self.layer.output(x, weights, ids, experts).split([len(batch[0]) for batch in batches])
-        return list(zip(batches, answers, strict=True))
 
     def _my_part(self, batch: Batch) -> Batch:
         x, weights, ids = (part.chunk(self._ranks)[self.factory.coordinator.rank].clone() for part in batch)
@@ -94,8 +90,3 @@ class Workload:
             return out.zero_()
         self.moe.executor.run(rows, out, self.tokens * self.layer.config.moe_k)
         return out
-
-
-def first_complaint(complaints: Sequence[str | None]) -> str | None:
-    """Of one for each rank."""
-    return next((f"on rank {rank}, {complaint}" for rank, complaint in enumerate(complaints) if complaint), None)

@@ -12,11 +12,11 @@ import psutil
 import pytest
 import torch
 
-from rtp_llm_mori.cli import bench
 from rtp_llm_mori.formats import MXFP4
+from rtp_llm_mori.measure import gpu_busy
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.measure.roofline import Roofline, least_work
-from rtp_llm_mori.measure.routing import Share
+from rtp_llm_mori.measure.routing import RankLoad
 from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
 from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.tools.bench import exports, plot
@@ -91,8 +91,8 @@ def test_known_limits_keep_their_rows_and_get_no_other_timing(tmp_path):
 def test_the_roofline_counts_only_experts_in_use_and_rows_that_arrive():
     layer = RandomLayer(small_config(), MXFP4)
     case = LayerSpec(layer.config, probe(layer.device), Placement(5, 2, 1), layer.format, layer.dtype)
-    share = Share.of(torch.tensor([[0, 1], [3, 2], [3, -1], [2, 0]]), case.placement)
-    assert share == Share(rows=2, pairs=2, experts=1, busiest=2)
+    share = RankLoad.of(torch.tensor([[0, 1], [3, 2], [3, -1], [2, 0]]), case.placement)
+    assert share == RankLoad(rows=2, pairs=2, experts=1, busiest=2)
     moved, flops = least_work(case, layer.weights([3, 4]), share)
     assert (moved, flops) == (3 * (512 + 32) + 2 * 2 * 64, 2 * 2 * 3 * 32 * 32)
     assert Roofline(bytes_per_us=16, flops_per_us=1024).least_us(moved, flops) == 118
@@ -121,7 +121,7 @@ def test_a_stopped_run_resumes_without_repeating_or_losing_a_row(tmp_path, stop)
 
 
 def on_a_busy_device():
-    bench.require_idle = mock.Mock(side_effect=ValueError("another job is using it"))
+    gpu_busy.require_idle = mock.Mock(side_effect=ValueError("another job is using it"))
 
 
 def test_a_worker_that_cannot_start_blames_no_case(tmp_path):
@@ -153,15 +153,15 @@ def test_the_planner_gets_the_latest_of_rows_that_it_cannot_tell_apart(tmp_path)
 
 def test_rows_that_differ_only_in_an_option_are_separate_curves(tmp_path):
     row, _ = BENCH_TABLE.read(VERSION_1)
-    subject = replace(row.case.subject, options=row.case.subject.options | {"max_tokens_per_rank": 3})
-    plot.draw([row, replace(row, case=replace(row.case, subject=subject))], tmp_path / "results.svg")
+    problem = replace(row.case.problem, options=row.case.problem.options | {"max_tokens_per_rank": 3})
+    plot.draw([row, replace(row, case=replace(row.case, subject=problem))], tmp_path / "results.svg")
     assert "max_tokens_per_rank=3" in (tmp_path / "results.svg").read_text()
 
 
 def test_a_version_1_table_opens_and_formulas_stay_text(tmp_path):
     row, failed = BENCH_TABLE.read(VERSION_1)
     assert (row.case.tokens, row.measurement.executor, failed.status) == (2, "TorchExperts", "known limit")
-    hostile = replace(failed.case, subject=replace(failed.case.subject, model="=cmd()"))
+    hostile = replace(failed.case, subject=replace(failed.case.problem, model="=cmd()"))
     exports.write_csv([replace(failed, case=hostile, reason='@SUM(1),\n"x"')], tmp_path / "results.csv")
     assert (column(tmp_path, "model"), column(tmp_path, "reason")) == (["'=cmd()"], ['\'@SUM(1),\n"x"'])
 

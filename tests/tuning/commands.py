@@ -35,7 +35,7 @@ def with_plugin():
 
         setattr(kind, method, slow)
 
-    timer.time, timer._MOST = Clock, 3
+    timer.time, timer._MAX_REPEATS = Clock, 3
     slowed(TorchExperts, "run")
     slowed(TorchDistributedRouter, "combine")
 

@@ -1,5 +1,6 @@
 """The tune command, on a package whose timings are known, and on the MoRI double."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -53,8 +54,8 @@ def test_the_slowest_rank_counts_and_fast_wrong_settings_lose(tuned):
     entry = tuned.entries["laned", "geared", 8]
     assert entry.executor_settings == {"gear": {"name": "better"}}
     assert (entry.default_us, entry.us) == (13000, 9000)
-    assert "'wrong_on_the_last_rank'}}: on rank 1, a row is off by" in tuned.result.err
-    assert "'writes_nothing'}}: on rank 0, a row is off by inf" in tuned.result.err
+    assert re.search("'wrong_on_the_last_rank'}}: on rank 1, .* is off by", tuned.result.err)
+    assert re.search("'writes_nothing'}}: on rank 0, .* holds NaN", tuned.result.err)
     assert "'raises'}}: on rank 1, RuntimeError: out of resources" in tuned.result.err
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rtp_llm_mori.config import SHAPE_FIELDS
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.tools.bench.table import Measurement, Row
 
 _PLANNER_COLUMNS = (
     *("framework", "version", "device", "op_name", "kernel_source", "moe_dtype", "num_tokens", "hidden_size"),
     *("inter_size", "topk", "num_experts", "moe_tp_size", "moe_ep_size", "distribution", "latency"),
 )
-_PLANNER_DTYPES = {"bf16": "bfloat16", "fp8_block": "fp8_block", "fp8_channel": "fp8", "mxfp4": "w4a16_mxfp4"}
 
 
 def as_text(rows: Sequence[Row]) -> str:
@@ -23,14 +23,15 @@ def as_text(rows: Sequence[Row]) -> str:
     lines, failures = [], []
     for row in rows:
         case, it = row.case, row.measurement
-        start = [str(case.subject), case.ep_size, case.routing, case.tokens, case.timing]
+        start = [str(case.problem), case.ep_size, case.routing, case.tokens, case.timing]
         if it:
             times = (it.total_us, it.dispatch_us, it.experts_us, it.combine_us)
             share = f"{it.roofline_us / it.experts_us:.0%} {it.bound}"
-            lines.append([*start, *times, share, f"{it.router} + {it.executor}{', tuned' * it.tuned}"])
+            lines.append([*start, *times, share, f"{it.router} + {it.executor}{', tuned' if it.tuned else ''}"])
         else:
             lines.append([*start, *[None] * 5, row.status])
-            failures += [f"{row.status}: {case}: {row.reason}"] * bool(row.reason)
+            if row.reason:
+                failures.append(f"{row.status}: {case}: {row.reason}")
     headers = ("layer", "ranks", "routing", "tokens", "timing", "total us", "dispatch", "experts", "combine")
     return "\n".join([tabulate(lines, (*headers, "of roofline", "ran"), floatfmt=".1f"), *failures])
 
@@ -44,12 +45,13 @@ def write_for_planner(rows: Sequence[Row], path: Path) -> int:
     """AIConfigurator's MoE table: the experts' time in milliseconds, by all ranks' tokens. Returns its length."""
     records = {}
     for row in rows:
-        case, config, it = row.case, row.case.subject.config, row.measurement
-        # It has no name for the other formats, nor for FP4 activations.
-        if it and case.subject.format in _PLANNER_DTYPES and it.executor != "RocmExpertsFp4PerGroup":
+        case, config, it = row.case, row.case.problem.config, row.measurement
+        dtype = FORMATS_BY_NAME[case.problem.format].aiconfigurator_name
+        # It has no name for FP4 activations.
+        if it and dtype and it.executor != "RocmExpertsFp4PerGroup":
             source = ("rtp_llm_mori", row.origin.get("rtp-llm-mori"), row.origin.get("card"), "moe", it.executor)
             key = (  # all that its loader tells rows apart by
-                *(_PLANNER_DTYPES[case.subject.format], case.tokens * case.ep_size, config.hidden_size),
+                *(dtype, case.tokens * case.ep_size, config.hidden_size),
                 *(config.intermediate_size, config.moe_k, config.expert_num, 1, case.ep_size, case.routing),
             )
             records[key] = dict(zip(_PLANNER_COLUMNS, (*source, *key, it.experts_us / 1e3), strict=True))
@@ -58,17 +60,17 @@ def write_for_planner(rows: Sequence[Row], path: Path) -> int:
 
 
 def _record(row: Row) -> dict[str, Any]:
-    case, subject = row.case, row.case.subject
+    case, problem = row.case, row.case.problem
     measured = asdict(row.measurement) if row.measurement else {field.name: None for field in fields(Measurement)}
     return {
-        "model": subject.model,
-        **{name: subject.options[name] for name in SHAPE_FIELDS},
-        "format": subject.format,
+        "model": problem.model,
+        **{name: problem.options[name] for name in SHAPE_FIELDS},
+        "format": problem.format,
         **{name: getattr(case, name) for name in ("ep_size", "tokens", "routing", "timing")},
         "status": row.status,
         "reason": row.reason,
         **measured,
-        "options": subject.settings,
+        "options": problem.settings,
         **row.origin,
     }
 

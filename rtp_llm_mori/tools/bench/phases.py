@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rtp_llm_mori.measure.roofline import Roofline, least_work, matrix_speedup
-from rtp_llm_mori.measure.routing import Share
+from rtp_llm_mori.measure.routing import RankLoad
 from rtp_llm_mori.measure.timer import Lap, Timer
 from rtp_llm_mori.measure.workload import Workload
 from rtp_llm_mori.routers.base import Handle, Router
@@ -19,7 +19,7 @@ _SECONDS = 0.2
 _roofline = cache(Roofline.measure)
 
 
-class _Lapping:
+class _TimedRouter:
     """Stands in for the layer's router, so that the phases are timed in the layer's own chunk loop."""
 
     def __init__(self, router: Router, lap: Lap) -> None:
@@ -42,7 +42,7 @@ def measure(workload: Workload, timer: Timer) -> Measurement:
     router, case, wire = moe.router, moe.case, moe.strategy.wire
 
     def in_phases(lap: Lap) -> None:
-        moe.router = _Lapping(router, lap)  # type: ignore[assignment]
+        moe.router = _TimedRouter(router, lap)  # type: ignore[assignment]
         try:
             workload.run_layer()
         finally:
@@ -54,7 +54,7 @@ def measure(workload: Workload, timer: Timer) -> Measurement:
     by_rank = [[sum(stages[phase:-1:3]) for phase in range(3)] for stages in phased.stages_us]
     dispatch_us, experts_us, combine_us = max(by_rank, key=lambda phases: phases[1])
 
-    share, roofline = Share.of(workload.whole[2], case.placement), _roofline(case.hardware.device, case.dtype)
+    share, roofline = RankLoad.of(workload.whole[2], case.placement), _roofline(case.hardware.device, case.dtype)
     moved, flops = least_work(case, workload.layer.weights([0]), share)
     limits = [(roofline.least_us(moved, 0), "memory"), (roofline.least_us(0, flops, matrix_speedup(case)), "compute")]
     roofline_us, bound = max(coordinator.exchange("the roofline", max(limits)))

@@ -52,10 +52,10 @@ def draw(rows: Sequence[Row], path: Path) -> None:
 
 def _facts(row: Row, measured: Measurement) -> tuple[str, ...]:
     """All that tells one curve from another."""
-    case, subject = row.case, row.case.subject
+    case, problem = row.case, row.case.problem
     facts = (
-        *(str(subject), case.routing, f"{case.ep_size} x {row.origin.get('card')}"),
+        *(str(problem), case.routing, f"{case.ep_size} x {row.origin.get('card')}"),
         *(f"{measured.router} + {measured.executor}", case.timing),
-        *(f"{name}={value}" for name, value in subject.settings.items() if name != "timeout_s"),
+        *(f"{name}={value}" for name, value in problem.settings.items() if name != "timeout_s"),
     )
     return tuple(fact.replace("$", r"\$") for fact in facts)

@@ -17,7 +17,7 @@ TABLE_NAME = "results.json"
 class BenchCase:
     """All that is needed to run it again."""
 
-    subject: Problem
+    subject: Problem  # `problem`, by the name that tables store
     ep_size: int
     tokens: int  # on each rank
     skew: float | None  # None routes with the fake-balance op
@@ -26,7 +26,11 @@ class BenchCase:
     tuning_digest: str = ""  # of the tuning file's contents
 
     def __str__(self) -> str:
-        return f"{self.subject} {self.routing} at {self.tokens} tokens"
+        return f"{self.problem} {self.routing} at {self.tokens} tokens"
+
+    @property
+    def problem(self) -> Problem:
+        return self.subject
 
     @property
     def routing(self) -> str:

@@ -10,7 +10,8 @@ import torch
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.measure.timer import Timer
-from rtp_llm_mori.measure.workload import Workload, first_complaint
+from rtp_llm_mori.measure.verify import first_failure
+from rtp_llm_mori.measure.workload import Workload
 from rtp_llm_mori.spec.layer_spec import probe
 from rtp_llm_mori.tools.bench.phases import measure
 from rtp_llm_mori.tools.bench.table import LIMIT, OK, UNEXPECTED, BenchCase, Measurement, Row
@@ -26,19 +27,19 @@ class Started(NamedTuple):
     row: Row
 
 
-Tell = Callable[[Started | Row], None]
+Send = Callable[[Started | Row], None]
 
 
-def run_cases(cases: Sequence[BenchCase], device: torch.device, tell: Tell) -> bool:
+def run_cases(cases: Sequence[BenchCase], device: torch.device, send: Send) -> bool:
     """False after an exception, which may have left the device or the ranks unusable."""
     origin = {"card": probe(device).name, "commit": commit(), **kernel_libraries()}
-    for _, alike in groupby(cases, key=lambda case: case.subject):
+    for _, alike in groupby(cases, key=lambda case: case.problem):
         with ExitStack() as stack:
             factory: FusedMoeFactory | str | None = None  # or why there can be none
             for case in alike:
-                tell(Started(Row(case, origin=origin)))
+                send(Started(Row(case, origin=origin)))
                 try:
-                    layer = case.subject.layer(device)
+                    layer = case.problem.layer(device)
                     factory = factory or _build(layer, stack)
                     outcome = (LIMIT, factory, None) if isinstance(factory, str) else _run(case, factory, layer)
                 except Exception as error:
@@ -47,9 +48,9 @@ def run_cases(cases: Sequence[BenchCase], device: torch.device, tell: Tell) -> b
                     if isinstance(factory, FusedMoeFactory):
                         factory.coordinator.leave(describe(error))
                     known = "OutOfMemoryError" in describe(error)  # here, or on the rank that this one lost
-                    tell(Row(case, LIMIT if known else UNEXPECTED, describe(error), None, origin))
+                    send(Row(case, LIMIT if known else UNEXPECTED, describe(error), None, origin))
                     return False
-                tell(Row(case, *outcome, origin))
+                send(Row(case, *outcome, origin))
     return True
 
 
@@ -70,6 +71,6 @@ def _run(case: BenchCase, factory: FusedMoeFactory, layer: RandomLayer) -> tuple
     if graph and not (layer.device.type == "cuda" and executor.capturable):
         return LIMIT, f"{type(executor).__name__} on {layer.device.type} cannot be captured; use --timing eager", None
     workload = Workload(factory, layer, case.tokens, case.skew, _SEED)
-    if wrong := first_complaint(factory.coordinator.exchange("the result", workload.layer_error())):
+    if wrong := first_failure(factory.coordinator.exchange("the result", workload.layer_error())):
         return UNEXPECTED, f"wrong result: {wrong}", None
     return OK, "", measure(workload, Timer(layer.device, factory.coordinator, graph=graph))

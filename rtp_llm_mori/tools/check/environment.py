@@ -32,7 +32,9 @@ class Verdicts:
 
     @classmethod
     def of(cls, case: LayerSpec) -> "Verdicts":
-        parts = _said(case, "router", router_verdicts) | _said(case, "executor", executor_verdicts)
+        parts = _verdicts_by_name(case, "router", router_verdicts) | _verdicts_by_name(
+            case, "executor", executor_verdicts
+        )
         try:
             return cls(case.format.name, choose(case).title, parts)
         except ValueError as error:
@@ -44,7 +46,9 @@ def environment() -> dict[str, str]:
     return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(("MORI_", "AITER_"))}
 
 
-def _said(case: LayerSpec, option: str, verdicts: Callable[[LayerSpec], Mapping[Any, str | None]]) -> dict[str, str]:
+def _verdicts_by_name(
+    case: LayerSpec, option: str, verdicts: Callable[[LayerSpec], Mapping[Any, str | None]]
+) -> dict[str, str]:
     """Each is also asked by name, since an option that is off would hide a library that does not load."""
     said = {}
     for part, unasked in verdicts(case).items():

@@ -13,9 +13,10 @@ from rtp_llm_mori.hosts.transformers import from_pretrained
 from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.measure.reference import error_limit, row_errors
+from rtp_llm_mori.measure.verify import Finding
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.strategy.select import Strategy
-from rtp_llm_mori.tools.check.outcome import Finding, Outcome, from_all_ranks
+from rtp_llm_mori.tools.check.outcome import Outcome, from_all_ranks
 from rtp_llm_mori.utils.errors import describe
 
 CAPACITY = 32  # unless the options give one
@@ -25,7 +26,7 @@ DRIFT, LOOSEST = 4, 0.7  # rounding adds up from layer to layer, and a broken mo
 Routes = dict[int, list[Tensor]]  # each layer's top-k weights and ids
 
 
-class Answer(NamedTuple):
+class RankOutput(NamedTuple):
     prompt: Tensor
     routes: Routes
     logits: Tensor
@@ -38,7 +39,7 @@ class ShardedRun:
     name: str
     options: dict[str, Any]
     layers: list[tuple[LayerSpec, Strategy]]
-    answers: list[Answer]  # by rank
+    outputs: list[RankOutput]  # by rank
     first_rank: Any  # as a process group
 
     @classmethod
@@ -53,9 +54,9 @@ class ShardedRun:
             # The end of a vocabulary holds special and untrained tokens.
             prompt = torch.randint(words // 2, shape, generator=torch.Generator().manual_seed(rank))
             routes: Routes = {}
-            answer = Answer(prompt, routes, _logits(model, prompt, routes))
+            output = RankOutput(prompt, routes, _logits(model, prompt, routes))
         layers = [(layer.case, layer.strategy) for layer in factory.layers]
-        return cls(name, options, layers, from_all_ranks(answer), dist.new_group([0]))
+        return cls(name, options, layers, from_all_ranks(output), dist.new_group([0]))
 
     def against_one_rank(self) -> Outcome:
         """For rank 0 alone. The executor stays the same, since the trials have checked it."""
@@ -70,7 +71,7 @@ class ShardedRun:
         with model.moe_factory:
             errors = [
                 row_errors(logits, _logits(model, prompt, routes)).mean().item()
-                for prompt, routes, logits in self.answers
+                for prompt, routes, logits in self.outputs
             ]
         findings = [Finding(error, f"logits are {error:.3g} from one rank's (limit {limit:g})") for error in errors]
         return Outcome.of(case, strategy, findings, limit)

@@ -1,23 +1,16 @@
-"""How far a result may be from the right one, and what is said when it is further."""
+"""One trial's result over all ranks."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
+from rtp_llm_mori.measure.verify import Finding
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.strategy.select import Strategy
 
 T = TypeVar("T")
-
-
-class Finding(NamedTuple):
-    """The worst that one rank saw."""
-
-    error: float
-    what: str
-    is_first_hand: bool = True  # and not the echo of another rank's failure
 
 
 @dataclass(frozen=True)

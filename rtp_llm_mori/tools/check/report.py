@@ -42,10 +42,11 @@ class Printer:
         if self._stream:
             print(text, end=end, file=self._stream, flush=True)
 
-    def survey(self, report: Report) -> None:
+    def environment(self, report: Report) -> None:
         self.say("Devices")
         for rank, each in enumerate(report.devices):
-            card = "" if each.arch == "cpu" else f", {each.name} ({each.arch}, {each.num_sms} processors)"
+            units = "CUs" if each.arch.startswith("gfx") else "SMs"
+            card = "" if each.arch == "cpu" else f", {each.name} ({each.arch}, {each.num_sms} {units})"
             self.say(f"  rank {rank}: {each.device} on {each.host}{card}")
         self.say("Libraries")
         for name, found in (report.libraries | report.environment).items():

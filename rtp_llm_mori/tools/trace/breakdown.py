@@ -28,7 +28,7 @@ _KERNELS = """
 
 
 @dataclass
-class Shares:
+class Breakdown:
     """Microseconds, by part and by kernel name."""
 
     parts: dict[str, dict[str, float]] = field(default_factory=lambda: {part: defaultdict(float) for part in PARTS})
@@ -39,7 +39,7 @@ class Shares:
         return sum(sum(self.parts[part].values()) for part in parts or PARTS)
 
     @classmethod
-    def of(cls, events: Iterable[Any]) -> "Shares":
+    def of(cls, events: Iterable[Any]) -> "Breakdown":
         with closing(sqlite3.connect("")) as database:  # a temporary file
             database.executescript(_TABLES)
             names = _store(events, database)
@@ -52,13 +52,13 @@ class Shares:
                 times[names[name], mark, bool(is_replay)] += length - waiting
                 counts[bool(is_replay)] += 1
                 last_stream = stream
-        shares = cls(kernels=counts.total(), replayed=counts[True])
+        breakdown = cls(kernels=counts.total(), replayed=counts[True])
         for (name, mark, is_replay), us in times.items():
             # A replayed collective is ours if the same one, launched eagerly, always was.
             always_ours = (name, ROUTING, False) in times and (name, None, False) not in times
             learnt = ROUTING if is_replay and always_ours and COLLECTIVE.search(name) else None
-            shares.parts[mark or learnt or part_of(name)][name] += us
-        return shares
+            breakdown.parts[mark or learnt or part_of(name)][name] += us
+        return breakdown
 
 
 def _store(events: Iterable[Any], database: sqlite3.Connection) -> list[str]:

@@ -6,14 +6,13 @@ Compilers cache on disk, so the tuner then only loads them. One that crashes tak
 import logging
 import multiprocessing
 import os
-import signal
 import time
 from collections.abc import MutableSequence, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-import torch.multiprocessing as mp
 
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.measure.reference import RandomLayer
@@ -22,12 +21,13 @@ from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.utils.errors import describe
+from rtp_llm_mori.utils.processes import supervised
 
 _log = logging.getLogger(__name__)
-GemmParams = tuple[str, dict[str, Any]]  # a knob and one setting of it
+Candidate = tuple[str, dict[str, Any]]  # a knob and one setting of it
 
 _WAITING, _STARTED, _FINISHED = range(3)
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 _WORKER_BYTES = 2 << 30  # of device memory, weights aside
 
 
@@ -39,41 +39,35 @@ def affordable_workers(executor: Executor) -> int:
     torch.cuda.empty_cache()
     each = _WORKER_BYTES + 3 * sum(part.nbytes for part in executor.buffers())
     cores = len(os.sched_getaffinity(0)) // max(executor.case.ranks_per_node)
-    return min(cores, torch.cuda.mem_get_info(device)[0] // each, _MOST_WORKERS)
+    return min(cores, torch.cuda.mem_get_info(device)[0] // each, _MAX_WORKERS)
 
 
-def precompile(executor: Executor, jobs: Sequence[GemmParams], workers: int, seconds: float) -> list[GemmParams]:
-    """Returns the jobs that ended a worker, or were still running when the time was up."""
+def precompile(executor: Executor, candidates: Sequence[Candidate], workers: int, seconds: float) -> list[Candidate]:
+    """Returns the candidates that ended a worker, or were still running when the time was up."""
     deadline = time.monotonic() + seconds
-    states: Any = multiprocessing.get_context("spawn").RawArray("b", len(jobs))
-    waiting, before = list(range(len(jobs))), None
+    states: Any = multiprocessing.get_context("spawn").RawArray("b", len(candidates))
+    waiting, before = list(range(len(candidates))), None
     while workers and waiting and waiting != before and time.monotonic() < deadline:
         shares = [waiting[first::workers] for first in range(min(workers, len(waiting)))]
-        pool: Any = mp.start_processes(_work, (type(executor), executor.case, jobs, shares, states), len(shares), False)
-        try:
+        work = partial(_work, type(executor), executor.case, candidates, shares, states)
+        with supervised(work, len(shares)) as pool:
             for process in pool.processes:
                 process.join(max(deadline - time.monotonic(), 0))
-        finally:
-            for process in pool.processes:
-                process.kill()
-            for process in pool.processes:
-                process.join()
         waiting, before = [index for index in waiting if states[index] == _WAITING], waiting
     if workers and executor.case.placement.rank == 0:
         taken = time.monotonic() - deadline + seconds
-        _log.info(f"  compiled {list(states).count(_FINISHED)} of this rank's {len(jobs)} in {taken:.0f} s")
-    return [job for job, state in zip(jobs, states, strict=True) if state == _STARTED]
+        _log.info(f"  compiled {list(states).count(_FINISHED)} of this rank's {len(candidates)} in {taken:.0f} s")
+    return [candidate for candidate, state in zip(candidates, states, strict=True) if state == _STARTED]
 
 
 def _work(
-    worker: int,
     kind: type[Executor],
     case: LayerSpec,
-    jobs: Sequence[GemmParams],
+    candidates: Sequence[Candidate],
     shares: list[list[int]],
     states: MutableSequence[int],
+    worker: int,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # which is also what a dying parent sends
     torch.set_num_threads(1)
     config, device = case.config, case.hardware.device
     backend = torch.get_device_module(device)
@@ -86,7 +80,7 @@ def _work(
         for index in shares[worker]:
             states[index] = _STARTED
             with suppress(Exception):  # it fails again in the tuner, which reports it
-                executor.pin(config.moe_k, dict([jobs[index]]))
+                executor.pin(config.moe_k, dict([candidates[index]]))
                 executor.run(rows, torch.empty_like(x), config.moe_k)
             backend.synchronize()
             states[index] = _FINISHED

@@ -11,7 +11,8 @@ from typing import Any
 from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.measure.timer import Timer, Work
-from rtp_llm_mori.measure.workload import Workload, first_complaint
+from rtp_llm_mori.measure.verify import first_failure
+from rtp_llm_mori.measure.workload import Workload
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.spec.tunable import Knobs
 from rtp_llm_mori.strategy.tuning_file import Timing
@@ -20,7 +21,7 @@ from rtp_llm_mori.utils.errors import describe
 
 _log = logging.getLogger(__name__)
 
-_HEAT_S, _FINAL_S = 0.005, 0.05  # for each candidate
+_COARSE_S, _FINAL_S = 0.005, 0.05  # for each candidate
 _FINALISTS = 3
 
 
@@ -30,7 +31,7 @@ class Search:
     def __init__(
         self, part: Router | Executor, coordinator: Coordinator, timer: Timer, buckets: Sequence[int], budget_s: float
     ) -> None:
-        self.part, self.tally = part, Counter[str]()
+        self.part, self.counts = part, Counter[str]()
         self._coordinator, self._timer, self._seconds_left = coordinator, timer, budget_s
         self._is_router = isinstance(part, Router)
         # Rank 0's, since it has the most experts, and ranks with fewer might list others.
@@ -67,15 +68,17 @@ class Search:
         chosen: Knobs = {}
         for number, (knob, (_, *settings)) in enumerate(knobs.items(), 1):
             deadline = began + share * number / len(knobs)
-            heats: list[tuple[Timing, Knobs]] = []
+            coarse_timings: list[tuple[Timing, Knobs]] = []
             for setting in settings:
                 if [knob, setting] in self._crashing:
-                    self.tally["crashed or never finished compiling"] += 1
+                    self.counts["crashed or never finished compiling"] += 1
                 elif any(self._coordinator.exchange("the clock", time.monotonic() > deadline)):
-                    self.tally["not tried for lack of time"] += 1
+                    self.counts["not tried for lack of time"] += 1
                 elif self._is_right(workload, trial := chosen | {knob: setting}):
-                    heats.append((self._times(workload, [trial], _HEAT_S)[0], trial))
-            if finalists := [trial for _, trial in sorted(heats, key=lambda heat: heat[0].us)[:_FINALISTS]]:
+                    coarse_timings.append((self._times(workload, [trial], _COARSE_S)[0], trial))
+            if finalists := [
+                trial for _, trial in sorted(coarse_timings, key=lambda coarse: coarse[0].us)[:_FINALISTS]
+            ]:
                 default, *finals = self._times(workload, [chosen, *finalists], _FINAL_S)
                 timing, trial = min(zip(finals, finalists, strict=True), key=lambda final: final[0].us)
                 chosen = trial if timing.beats(default) else chosen
@@ -97,18 +100,18 @@ class Search:
     def _is_right(self, workload: Workload, trial: Knobs) -> bool:
         # Pinned first: a router must not run on some ranks and be refused on others.
         check = workload.layer_error if self._is_router else workload.executor_error
-        complaint = self._complaint(lambda: self.pin(workload.tokens, trial)) or self._complaint(check)
-        self.tally["wrong or failing" if complaint else "timed"] += 1
-        if complaint and self._coordinator.rank == 0:
-            _log.info(f"  dropped at {workload.tokens} tokens: {trial}: {complaint}")
-        return not complaint
+        failure = self._failure(lambda: self.pin(workload.tokens, trial)) or self._failure(check)
+        self.counts["wrong or failing" if failure else "timed"] += 1
+        if failure and self._coordinator.rank == 0:
+            _log.info(f"  dropped at {workload.tokens} tokens: {trial}: {failure}")
+        return not failure
 
-    def _complaint(self, attempt: Callable[[], str | None]) -> str | None:
+    def _failure(self, attempt: Callable[[], str | None]) -> str | None:
         try:
             mine = attempt()
         except Exception as error:
             mine = " ".join(describe(error).split())[:200]
-        return first_complaint(self._coordinator.exchange("a candidate", mine))
+        return first_failure(self._coordinator.exchange("a candidate", mine))
 
     def _times(self, workload: Workload, trials: Sequence[Knobs], seconds: float) -> list[Timing]:
         run = workload.run_router if self._is_router else workload.run_executor

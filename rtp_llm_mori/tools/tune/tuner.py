@@ -12,9 +12,11 @@ from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.measure.routing import USUAL_SKEW
 from rtp_llm_mori.measure.timer import Timer, Work
-from rtp_llm_mori.measure.workload import Workload, first_complaint
+from rtp_llm_mori.measure.verify import first_failure
+from rtp_llm_mori.measure.workload import Workload
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.plan import make_plan
 from rtp_llm_mori.spec.tunable import Knobs
 from rtp_llm_mori.strategy.select import Strategy, choose, usable_strategies
 from rtp_llm_mori.strategy.tuned import Tuned
@@ -25,8 +27,8 @@ from rtp_llm_mori.utils.versions import kernel_libraries
 
 _log = logging.getLogger(__name__)
 
-_SEARCH_SEED, _PROOF_SEED = 1, 2  # settings must also win on a batch that they were not chosen for
-_PROOF_S = 0.1
+_SEARCH_SEED, _VALIDATION_SEED = 1, 2  # settings must also win on a batch that they were not chosen for
+_VALIDATION_S = 0.1
 
 
 @dataclass
@@ -47,7 +49,7 @@ class Tuner:
             coordinator = factory.coordinator
             with coordinator.all_or_none("preparing to tune"):
                 case = factory.case(self.layer.weights([]))
-                strategies = _contenders(case)
+                strategies = _candidates(case)
                 if coordinator.rank == 0 and self.path.exists():
                     self._entries = {entry.identity: entry for entry in TUNING_FILE.read(self.path)}
             facts = {"the usable routers and executors": [str(strategy) for strategy in strategies]}
@@ -55,11 +57,13 @@ class Tuner:
             for strategy in strategies:
                 done = [entry.tokens for entry in self._fitting(case) if entry.pair == strategy.pair and not self.again]
                 missing = coordinator.exchange("the work left", [tokens for tokens in buckets if tokens not in done])[0]
-                _say(coordinator, f"{strategy}: {'tuning' if missing else 'already tuned; pass --again to repeat it'}")
+                _log_once(
+                    coordinator, f"{strategy}: {'tuning' if missing else 'already tuned; pass --again to repeat it'}"
+                )
                 if missing and (
-                    failure := first_complaint(coordinator.exchange("a strategy", self._try(strategy, missing)))
+                    failure := first_failure(coordinator.exchange("a strategy", self._try(strategy, missing)))
                 ):
-                    _say(coordinator, f"  it cannot be tuned: {failure}")
+                    _log_once(coordinator, f"  it cannot be tuned: {failure}")
         return self._fitting(case)
 
     def _fitting(self, case: LayerSpec) -> list[Entry]:
@@ -93,22 +97,24 @@ class Tuner:
         entry_at = partial(Entry, key_of(moe.case), kernel_libraries())
         for tokens in buckets:
             entry = entry_at(tokens, *moe.strategy.pair, wrong="not measured")
-            proof = Workload(factory, self.layer, tokens, USUAL_SKEW, _PROOF_SEED)
-            if wrong := first_complaint(coordinator.exchange("the defaults", proof.layer_error())):
+            validation = Workload(factory, self.layer, tokens, USUAL_SKEW, _VALIDATION_SEED)
+            if wrong := first_failure(coordinator.exchange("the defaults", validation.layer_error())):
                 self._record(coordinator, replace(entry, wrong=wrong))
                 continue
             workload = Workload(factory, self.layer, tokens, USUAL_SKEW, _SEARCH_SEED)
             for search, known in zip(searches, found, strict=True):
                 if tokens not in known:
                     known[tokens] = search.best(workload)
-            self._record(coordinator, _proven(entry, proof, timer, searches, [known[tokens] for known in found]))
+            self._record(
+                coordinator, _validated(entry, validation, timer, searches, [known[tokens] for known in found])
+            )
         for search in searches:
-            if counts := [f"{count} {fate}" for fate, count in search.tally.items()]:
-                _say(coordinator, f"  {search.part.name}'s candidates: {', '.join(counts)}")
+            if counts := [f"{count} {outcome}" for outcome, count in search.counts.items()]:
+                _log_once(coordinator, f"  {search.part.name}'s candidates: {', '.join(counts)}")
 
     def _record(self, coordinator: Coordinator, entry: Entry) -> None:
-        result = entry.wrong or f"{entry.us:.1f} us, from {entry.default_us:.1f}"
-        _say(coordinator, f"  {entry.tokens} tokens: {'wrong: ' * bool(entry.wrong)}{result}")
+        result = f"wrong: {entry.wrong}" if entry.wrong else f"{entry.us:.1f} us, from {entry.default_us:.1f}"
+        _log_once(coordinator, f"  {entry.tokens} tokens: {result}")
         with coordinator.all_or_none("writing the tuning file"):
             if coordinator.rank == 0:
                 entries = self._entries | {entry.identity: entry}
@@ -116,7 +122,13 @@ class Tuner:
                 self._entries = entries
 
 
-def _contenders(case: LayerSpec) -> list[Strategy]:
+def token_buckets(asked: Sequence[int] | None, chunk_size: int) -> list[int]:
+    """The sizes of round that these batches are run in."""
+    counts = asked or [1 << bits for bits in range(chunk_size.bit_length() + 1)]
+    return sorted({next(make_plan((count,), chunk_size).each_round()).size for count in counts})
+
+
+def _candidates(case: LayerSpec) -> list[Strategy]:
     """MoRI takes part even with its switch off, so that the user learns whether to turn it on."""
     with_mori = usable_strategies(replace(case, config=case.config.replace(use_mori_ep=True)))
     strategies = list({strategy.pair: strategy for strategy in (*usable_strategies(case), *with_mori)}.values())
@@ -126,21 +138,23 @@ def _contenders(case: LayerSpec) -> list[Strategy]:
     return strategies or [choose(case)]  # which raises, with every reason
 
 
-def _proven(entry: Entry, proof: Workload, timer: Timer, searches: Sequence[Search], winners: list[Knobs]) -> Entry:
+def _validated(
+    entry: Entry, validation: Workload, timer: Timer, searches: Sequence[Search], winners: list[Knobs]
+) -> Entry:
     """The winners stay only if the whole layer is right with them, and faster than with the defaults."""
-    coordinator, defaults = proof.factory.coordinator, list[Knobs]([{}, {}])
+    coordinator, defaults = validation.factory.coordinator, list[Knobs]([{}, {}])
 
     def pin(trial: list[Knobs]) -> None:
         for search, knobs in zip(searches, trial, strict=True):
-            search.pin(proof.tokens, knobs)
+            search.pin(validation.tokens, knobs)
 
     pin(winners)
     trials = [defaults]
-    if any(winners) and not any(coordinator.exchange("the winners", proof.layer_error())):
+    if any(winners) and not any(coordinator.exchange("the winners", validation.layer_error())):
         trials.append(winners)
-    works: list[Work] = [lambda _: proof.run_layer()] * len(trials)
-    with proof.step():
-        timings = timer.compare(works, _PROOF_S, lambda index: pin(trials[index]))
+    works: list[Work] = [lambda _: validation.run_layer()] * len(trials)
+    with validation.step():
+        timings = timer.compare(works, _VALIDATION_S, lambda index: pin(trials[index]))
     pin(defaults)
     timing, (router, executor) = min(zip(timings, trials, strict=True), key=lambda each: each[0].us)
     us, noise_us, default_us = (round(it, 2) for it in (timing.us, timing.noise_us, timings[0].us))
@@ -148,6 +162,6 @@ def _proven(entry: Entry, proof: Workload, timer: Timer, searches: Sequence[Sear
     return replace(measured, router_settings=router, executor_settings=executor)
 
 
-def _say(coordinator: Coordinator, text: str) -> None:
+def _log_once(coordinator: Coordinator, text: str) -> None:
     if coordinator.rank == 0:
         _log.info(text)
