@@ -86,7 +86,7 @@ def _read_prompts(file: Path) -> list[str]:
 
 
 def _answer_all(args: Namespace, device: torch.device) -> int:
-    from rtp_llm_mori.hosts.transformers.generate import answer, encode_prompts
+    from rtp_llm_mori.hosts.transformers.generate import encode_prompts, generate_batch
     from rtp_llm_mori.hosts.transformers.tokenizer import load_tokenizer
 
     model = load_model(args, device)
@@ -97,7 +97,7 @@ def _answer_all(args: Namespace, device: torch.device) -> int:
         for first in range(0, len(prompts), size * args.batch_size):
             wave = prompts[first : first + size * args.batch_size]
             with factory.coordinator.all_or_none("answering"):
-                mine = answer(model, tokenizer, wave[rank::size], args.max_new_tokens, args.temperature)
+                mine = generate_batch(model, tokenizer, wave[rank::size], args.max_new_tokens, args.temperature)
             by_rank = factory.coordinator.exchange("the answers", mine)
             for index in range(len(wave) if rank == 0 else 0):
                 tokens = by_rank[index % size][index // size]

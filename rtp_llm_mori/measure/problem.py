@@ -20,20 +20,20 @@ class Problem:
     @classmethod
     def of_model(cls, name: str, format: str | None = None) -> "Problem":
         """From its config.json alone, and in its own format unless another is given."""
-        from rtp_llm_mori.hosts.transformers.hub import Source
-        from rtp_llm_mori.hosts.transformers.meta_model import build_skeleton
+        from rtp_llm_mori.hosts.transformers.hub import ModelFiles
+        from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
         from rtp_llm_mori.hosts.transformers.model_config import experts_modules, model_fields
         from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 
         quiet_libraries(show_progress=False)
-        model, scheme = build_skeleton(Source(name), "auto")
+        model, quant_config = build_meta_model(ModelFiles(name), "auto")
         if not (modules := experts_modules(model)):
             raise ValueError(f"{name} has no standard experts module; give the layer's shape by flags instead")
         options, dtype = model_fields(modules), model.config.dtype
-        format = format or (scheme.experts or DENSE_FORMATS[dtype]).name
+        format = format or (quant_config.experts or DENSE_FORMATS[dtype]).name
         if FORMATS_BY_NAME[format].quantized:
             options["activation_dtype"] = str(dtype).removeprefix("torch.")
-        options["fp4_activations"] = scheme.fp4_activations and FORMATS_BY_NAME[format] == scheme.experts
+        options["fp4_activations"] = quant_config.fp4_activations and FORMATS_BY_NAME[format] == quant_config.experts
         return cls(options, format, any(module.has_bias for module in modules.values()), name)
 
     def __str__(self) -> str:

@@ -153,11 +153,11 @@ def on_a_double_where_copying_is_faster():
         return real(self, tokens, size, out)
 
     MoriRouter.dispatch = dispatch
-    launch_config.candidates = lambda *_: [launch_config.Geometry(32, 4), launch_config.Geometry(9999, 4)]
+    launch_config.candidates = lambda *_: [launch_config.LaunchConfig(32, 4), launch_config.LaunchConfig(9999, 4)]
 
 
 @double.needs_wheel
-def test_moris_kernel_types_geometry_and_zero_copy_are_searched(tmp_path):
+def test_moris_kernel_types_launch_configs_and_zero_copy_are_searched(tmp_path):
     path, prepare = tmp_path / "tuning.json", on_a_double_where_copying_is_faster
     flags = ("--ep_size", 2, "--executor", "torch", "--tokens", 4, "--max_tokens_per_rank", 4, "--out", path)
     result = run("tune", *FLAGS, *flags, prepare=prepare)

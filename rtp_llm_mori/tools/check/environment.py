@@ -2,12 +2,10 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rtp_llm_mori.spec.layer_spec import LayerSpec
-from rtp_llm_mori.strategy.select import choose, executor_verdicts, router_verdicts
+from rtp_llm_mori.strategy.select import candidates, choose
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,7 @@ class Verdicts:
 
     @classmethod
     def of(cls, case: LayerSpec) -> "Verdicts":
-        parts = _verdicts_by_name(case, "router", router_verdicts) | _verdicts_by_name(
-            case, "executor", executor_verdicts
-        )
+        parts = _verdicts_by_name(case)
         try:
             return cls(case.format.name, choose(case).title, parts)
         except ValueError as error:
@@ -46,14 +42,12 @@ def environment() -> dict[str, str]:
     return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(("MORI_", "AITER_"))}
 
 
-def _verdicts_by_name(
-    case: LayerSpec, option: str, verdicts: Callable[[LayerSpec], Mapping[Any, str | None]]
-) -> dict[str, str]:
+def _verdicts_by_name(case: LayerSpec) -> dict[str, str]:
     """Each is also asked by name, since an option that is off would hide a library that does not load."""
-    said = {}
-    for part, unasked in verdicts(case).items():
-        asked = verdicts(replace(case, config=case.config.replace(**{option: part.name})))[part]
-        said[part.__name__] = (
+    verdicts = {}
+    for index, (kind, part, unasked) in enumerate(candidates(case)):
+        asked = candidates(replace(case, config=case.config.replace(**{kind: part.name})))[index].refusal
+        verdicts[part.__name__] = (
             f"declines: {asked}" if asked else f"usable if asked for: {unasked}" if unasked else "usable"
         )
-    return said
+    return verdicts
