@@ -160,11 +160,3 @@ def _paired(case: LayerSpec, router: type[Router], executor: type[Executor], ref
     wire = Wire.choose(case, executor.input_quantization(case))
     name = next((name for name, routers, formats in NAMES if router in routers and case.format in formats), None)
     return Strategy(name, router, executor, wire, refusals)
-
-
-def router_verdicts(case: LayerSpec) -> dict[Any, str | None]:
-    return {each.part: each.refusal for each in candidates(case) if each.kind == "router"}
-
-
-def executor_verdicts(case: LayerSpec) -> dict[Any, str | None]:
-    return {each.part: each.refusal for each in candidates(case) if each.kind == "executor"}

@@ -67,6 +67,3 @@ def _refuse_bad_logits(input_ids: Tensor, scores: Tensor) -> Tensor:
     if not scores.amax(1).isfinite().all():
         raise ValueError(BAD_LOGITS)
     return scores
-
-
-answer = generate_batch

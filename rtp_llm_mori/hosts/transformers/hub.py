@@ -77,6 +77,3 @@ class ModelFiles:
 def _untag_float(entry: dict[str, Any]) -> Any:
     """Transformers saves infinities as {"__float__": "Infinity"}."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
-
-
-Source = ModelFiles

@@ -58,6 +58,3 @@ def _dtype(asked: object) -> torch.dtype:
     if name not in DTYPES:
         raise ValueError(f"dtype is {asked!r}; choose one of auto, {', '.join(DTYPES)}")
     return DTYPES[name]
-
-
-build_skeleton = build_meta_model

@@ -120,6 +120,3 @@ def _clamped(launch: LaunchConfig, case: LayerSpec) -> LaunchConfig:
     warps = min(max(launch.warps, FEWEST_WARPS), most_warps(case))
     rdma_blocks = launch.rdma_blocks and max(1, launch.rdma_blocks * blocks // launch.blocks)
     return replace(launch, blocks=blocks, warps=warps, rdma_blocks=rdma_blocks)
-
-
-Geometry = LaunchConfig
