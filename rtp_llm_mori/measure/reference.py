@@ -1,7 +1,7 @@
 """Random layers and batches, and the float32 answer that results are held against."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,54 @@ from rtp_llm_mori.weights import ExpertWeights, named_parts
 Batch = tuple[Tensor, Tensor, Tensor]  # hidden states, top-k weights, top-k ids
 
 _CPU = torch.device("cpu")
+
+
+class Arithmetic:
+    """Where a reference rounds. This one works in float32 throughout."""
+
+    dtype = weight_dtype = torch.float32
+
+    def tokens(self, x: Tensor) -> Tensor:
+        return x
+
+    def inner(self, values: Tensor) -> Tensor:
+        """Between an expert's two matrices."""
+        return values
+
+    def result(self, values: Tensor) -> Tensor:
+        """Of one expert, before its routing weight."""
+        return values
+
+
+FLOAT32 = Arithmetic()
+
+
+def expert_sum(
+    config: MoeConfig,
+    format: Format,
+    batch: Batch,
+    experts: Iterable[int],
+    weights_of: Callable[[int], ExpertWeights],
+    arithmetic: Arithmetic,
+) -> Tensor:
+    """The weighted sum over `experts`, whose weights it asks for one at a time. The caller rounds the tokens."""
+    (x, weights, ids), activation, dtype = batch, Activation.of(config), arithmetic.dtype
+    shapes = expert_shapes(config.hidden_size, config.intermediate_size, activation.gated)
+
+    def project(parts: ExpertWeights, name: str, inputs: Tensor) -> Tensor:
+        matrix = format.dequantize(parts.matrix(name), shapes[name].projections, arithmetic.weight_dtype)
+        product, bias = inputs.to(dtype) @ matrix.to(dtype).T, getattr(parts, f"{name}_bias")
+        return product if bias is None else product + bias
+
+    out = torch.zeros_like(x, dtype=dtype)
+    for expert in experts:
+        rows, slots = (ids == expert).nonzero(as_tuple=True)
+        if len(rows):
+            parts = weights_of(expert)
+            inner = arithmetic.inner(activation(project(parts, "gate_up", x[rows])))
+            result = arithmetic.result(project(parts, "down", inner))
+            out.index_add_(0, rows, result.to(dtype) * weights[rows, slots, None])
+    return out
 
 
 @dataclass(frozen=True)
@@ -60,16 +108,20 @@ class RandomLayer:
         ids = torch.randint(-2, config.expert_num, (tokens, config.moe_k), generator=generator)
         return x.to(self.device), weights.to(self.device), ids.to(self.device)
 
-    def output(self, x: Tensor, weights: Tensor, ids: Tensor, experts: Sequence[int] | None = None) -> Tensor:
+    def output(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        experts: Sequence[int] | None = None,
+        arithmetic: Arithmetic = FLOAT32,
+    ) -> Tensor:
         """The weighted sum over `experts`, all by default. It makes one expert at a time."""
-        out, activation = torch.zeros_like(x, dtype=torch.float32), Activation.of(self.config)
-        for expert in range(self.config.expert_num) if experts is None else experts:
-            rows, slots = (ids == expert).nonzero(as_tuple=True)
-            if len(rows):
-                parts = self._expert(expert)
-                inner = activation(self._project(parts, "gate_up", x[rows].float()))
-                out.index_add_(0, rows, self._project(parts, "down", inner) * weights[rows, slots, None])
-        return out
+        batch = (arithmetic.tokens(x), weights, ids)
+        experts = range(self.config.expert_num) if experts is None else experts
+        return expert_sum(
+            self.config, self.format, batch, experts, lambda it: ExpertWeights(**self._expert(it)), arithmetic
+        )
 
     def _expert(self, expert: int) -> dict[str, Tensor]:
         # The CPU's generator keeps only 32 bits of a seed.
@@ -81,12 +133,6 @@ class RandomLayer:
                 bias = torch.randn(shape.projections * shape.rows, generator=generator, device=self.device)
                 parts[f"{name}_bias"] = bias.to(self.dtype)
         return parts
-
-    def _project(self, parts: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
-        matrix = self.format.dequantize(
-            ExpertWeights(**parts).matrix(name), self._shapes[name].projections, torch.float32
-        )
-        return x @ matrix.T + parts.get(f"{name}_bias", 0)
 
 
 def row_errors(out: Tensor, expected: Tensor) -> Tensor:
