@@ -34,7 +34,9 @@ class TorchExperts(Executor):
             # A slice would keep all the other ranks' experts alive.
             is_slice = part is not None and part.untyped_storage().nbytes() > part.nbytes
             self.register_buffer(name, part.clone() if is_slice else part, persistent=False)
-        self._dtype = case.dtype if case.format.is_exact_in(case.dtype) else torch.float32
+        # In float16 an expert's result can overflow though its weighted sum would not.
+        is_safe = case.dtype != torch.float16 and case.format.is_exact_in(case.dtype)
+        self._dtype = case.dtype if is_safe else torch.float32
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
