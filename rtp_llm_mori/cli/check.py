@@ -1,7 +1,8 @@
 """Check every usable router and executor against a float32 reference.
 
 Prints the devices, the libraries and why each router or executor declines, then runs the rest on
-uneven, idle and multi-chunk batches at several capacities. Exits non-zero on any mismatch.
+uneven, idle and multi-chunk batches at several capacities, and with every activation, biases and
+the other features that an executor does not decline. Exits non-zero on any mismatch.
 """
 
 from __future__ import annotations
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: ArgumentParser) -> None:
     add_rank_flags(parser)
     parser.add_argument("--model", help="use this model's shape and format, and compare its logits with one rank's")
-    parser.add_argument("--json", action="store_true", help="print a report for a bug, and the text on standard error")
+    parser.add_argument(
+        "--json", action="store_true", help="also time each pair, and print a report; the text goes to standard error"
+    )
     add_format_flag(parser, "of the random weights (default: bf16 and every quantised one)")
     add_flags(parser, (*SHAPE_FIELDS, *(name for name in RUNTIME_FIELDS if name != "fake_balance_expert")))
 
@@ -48,7 +51,7 @@ def work(args: Namespace, device: torch.device) -> int:
         os.dup2(2, 1)
         try:
             printer = Printer((sys.stderr if args.json else out) if is_first else None)
-            report = run_check(given_fields(args), args.format, args.model, device, printer)
+            report = run_check(given_fields(args), args.format, args.model, device, printer, timed=args.json)
         finally:
             sys.stdout.flush()
             os.dup2(out.fileno(), 1)

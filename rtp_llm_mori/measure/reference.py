@@ -92,6 +92,11 @@ class RandomLayer:
     def _shapes(self) -> dict[str, MatrixShape]:
         return expert_shapes(self.config.hidden_size, self.config.intermediate_size, Activation.of(self.config).gated)
 
+    @property
+    def expert_size(self) -> int:
+        """The weights in one expert."""
+        return sum(map(math.prod, self._shapes.values()))
+
     def weights(self, experts: Sequence[int]) -> ExpertWeights:
         """These experts, by global id, scaled so that tokens and activations are about 1."""
         stacks = {name: part.new_empty(len(experts), *part.shape) for name, part in self._expert(0).items()}

@@ -1,5 +1,6 @@
 """The least time that the experts could take, from what this device is seen to do."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -31,9 +32,9 @@ class Roofline(NamedTuple):
 
 def least_work(case: LayerSpec, weights: ExpertWeights, share: RankLoad) -> tuple[int, int]:
     """Bytes that must cross the device's memory, and floating-point operations."""
-    hidden, inner = case.config.hidden_size, case.config.intermediate_size
+    hidden, size = case.config.hidden_size, sum(map(math.prod, case.matrix_shapes.values()))
     each_expert = sum(part[:1].nbytes for part in weights.tensors().values())
-    return share.experts * each_expert + 2 * share.rows * hidden * case.dtype.itemsize, 6 * share.pairs * hidden * inner
+    return share.experts * each_expert + 2 * share.rows * hidden * case.dtype.itemsize, 2 * share.pairs * size
 
 
 def matrix_speedup(case: LayerSpec) -> int:

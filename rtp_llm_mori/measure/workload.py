@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.measure.reference import Batch, RandomLayer, error_limit
+from rtp_llm_mori.measure.reference import Batch, RandomLayer
 from rtp_llm_mori.measure.routing import routed_batch
-from rtp_llm_mori.measure.verify import TestBatch, with_expected, worst_finding
+from rtp_llm_mori.measure.verify import TestBatch, Verifier
 from rtp_llm_mori.spec.rows import Rows
 
 
@@ -26,7 +26,6 @@ class Workload:
         self.whole = routed_batch(layer, tokens, self._ranks, skew, seed)
         self.mine = self._my_part(self.whole)
         self._arrived = self._received(self.whole)
-        self._limit = error_limit(self.moe.case, self.moe.strategy)
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -57,19 +56,19 @@ class Workload:
 
         return self._error(self._executor_tests, run)
 
-    def _error(self, tests: list[TestBatch], run: Callable[[Batch], Tensor]) -> str | None:
-        worst = worst_finding(tests, (run(test.batch) for test in tests), self._limit)
-        return worst.what if worst.error > self._limit else None
+    def _error(self, verifier: Verifier, run: Callable[[Batch], Tensor]) -> str | None:
+        outputs = [run(test.batch) for test in verifier.tests]
+        return verifier.finding(self.moe.case, self.moe.strategy, outputs).failure
 
     @cached_property
-    def _layer_tests(self) -> list[TestBatch]:
-        return with_expected(self.layer, [("irregular", self._my_part(self._irregular)), ("timed", self.mine)])
+    def _layer_tests(self) -> Verifier:
+        tests = [TestBatch("irregular", self._my_part(self._irregular)), TestBatch("timed", self.mine)]
+        return Verifier(self.layer, tests)
 
     @cached_property
-    def _executor_tests(self) -> list[TestBatch]:
-        return with_expected(
-            self.layer, [("irregular", self._irregular), ("timed", self.whole)], self.factory.local_experts
-        )
+    def _executor_tests(self) -> Verifier:
+        tests = [TestBatch("irregular", self._irregular), TestBatch("timed", self.whole)]
+        return Verifier(self.layer, tests, self.factory.local_experts)
 
     @cached_property
     def _irregular(self) -> Batch:

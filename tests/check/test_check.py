@@ -3,34 +3,44 @@
 import json
 import os
 from argparse import ArgumentParser
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from rtp_llm_mori import MoeConfig
 from rtp_llm_mori.cli import check
 from rtp_llm_mori.executors.aiter import layout
 from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.executors.triton import TritonExperts
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.formats.fp8 import to_fnuz
+from rtp_llm_mori.measure import timer
 from rtp_llm_mori.routers.distributed import TorchDistributedRouter
 from rtp_llm_mori.strategy import select
 from rtp_llm_mori.tools.check import run
 from tests import commands
 from tests.aiter.cards import on_both_doubles, on_double
 from tests.aiter.double import Double
+from tests.kernels.layers import needs_triton
 from tests.mori import double as mori
-from tests.ranks import run_ranks
+from tests.ranks import interpreting, run_ranks
 
 CAPACITIES = (16, 4, 1)
 SMALL = "--hidden_size 64 --intermediate_size 32"
 
 
-def on_a_rank(prepare, flags):
+def on_a_rank(prepare, flags, features=False):
     """The interpreter takes seconds over Triton's GEMMs, and the largest capacity over anything."""
+    run.CAPACITIES, run.FEATURE_CAPACITY, timer._MAX_REPEATS = CAPACITIES, 16, 1
+    if "--executor triton" not in flags:
+        select.EXECUTORS = tuple(executor for executor in select.EXECUTORS if executor.name != "triton")
+    if not features:
+        run.features = lambda _: {}
     prepare()
-    select.EXECUTORS = tuple(executor for executor in select.EXECUTORS if executor.name != "triton")
-    run.CAPACITIES = CAPACITIES
     parser = ArgumentParser()
     check.add_arguments(parser)
     return check.work(parser.parse_args(["--json", *flags.split()]), torch.device("cpu"))
@@ -38,8 +48,8 @@ def on_a_rank(prepare, flags):
 
 @pytest.fixture
 def checked(tmp_path):
-    def checked(prepare, flags, ranks=2):
-        status = max(run_ranks(ranks, into_file, tmp_path / "report", prepare, flags))
+    def checked(prepare, flags, ranks=2, features=False):
+        status = max(run_ranks(ranks, into_file, tmp_path / "report", prepare, flags, features))
         report = json.loads((tmp_path / "report").read_text())
         assert report["passed"] == (status == 0) == (not report["failures"])
         return report
@@ -47,10 +57,10 @@ def checked(tmp_path):
     return checked
 
 
-def into_file(path, prepare, flags):
+def into_file(path, prepare, flags, features=False):
     with open(path, "a") as file:
         os.dup2(file.fileno(), 1)
-    return on_a_rank(prepare, flags)
+    return on_a_rank(prepare, flags, features)
 
 
 def failed(report):
@@ -58,14 +68,18 @@ def failed(report):
 
 
 def test_the_command_reports_and_passes_on_two_ranks():
-    done = commands.run("check", "--ep_size", 2, "--device", "cpu", "--json", "--executor", "torch", *SMALL.split())
+    flags = f"--ep_size 2 --device cpu --json --executor torch --format bf16 mxfp4 {SMALL}"
+    done = commands.run("check", *flags.split())
     assert done.status == 0, done.err
     report = json.loads(done.out)
     assert [device["arch"] for device in report["devices"]] == ["cpu", "cpu"]
     assert report["libraries"]["torch"] == torch.__version__
-    assert [trial["capacity"] for trial in report["trials"]] == [256, 64, 32, 1] * 4
+    assert [trial["capacity"] for trial in report["trials"]] == [256, 64, 32, 1] * 2
     assert all(0 < trial["error"] < trial["limit"] for trial in report["trials"])
-    for words in ("MoriEpIntranodeRouter declines: ", "RocmExpertsBf16 (bf16) declines: It needs", "Passed: 16 trials"):
+    timings = [(each["format"], each["phase"], each["tokens"]) for each in report["timings"]]
+    assert timings == [(format, *size) for format in ("bf16", "mxfp4") for size in (("decode", 16), ("prefill", 64))]
+    assert all(each["total_us"] > 0 < each["experts_us"] for each in report["timings"])
+    for words in ("MoriEpIntranodeRouter declines: ", "RocmExpertsBf16 (bf16) declines: It needs", "Passed: 8 trials"):
         assert words in done.err
 
 
@@ -74,6 +88,7 @@ def test_the_command_reports_and_passes_on_two_ranks():
     [
         ("--model any --moe_k 2", "drop --moe_k"),
         ("--format mxfp4 --hidden_size 48", "multiples of 32, not 48"),
+        ("--hidden_size 1048576 --intermediate_size 1048576", "use a smaller shape"),
         ("--executor aitter", "executor is 'aitter'; choose one of"),
     ],
 )
@@ -91,7 +106,7 @@ def test_it_fails_when_what_was_insisted_on_cannot_run(checked):
 @mori.needs_wheel
 def test_every_usable_pair_is_tried_even_if_it_is_not_the_default(checked):
     report = checked(on_both_doubles, "--format mxfp4 --expert_num 2")
-    assert report["passed"]
+    assert report["passed"] and len(report["timings"]) == 2 * len(report["trials"]) // len(CAPACITIES)
     assert {(trial["strategy"], trial["capacity"]) for trial in report["trials"]} >= {
         (f"{router} + {executor}", capacity)
         for router in ("MoriEpIntranodeRouter", "TorchDistributedRouter")
@@ -108,6 +123,11 @@ def test_an_undersized_mori_buffer_is_caught(checked, factor):
     assert failed(report) >= {("MoriEpIntranodeRouter + TorchExperts", capacity) for capacity in (32, *CAPACITIES)}
     assert not any("TorchDistributedRouter" in line for line in report["failures"])
     assert "bf16 on MoriEpIntranodeRouter + TorchExperts, capacity 32: rank " in report["failures"][0]
+
+
+def test_aiter_declines_each_feature_or_gets_it_right(checked):
+    report = checked(on_double, "--format bf16 fp8_block mxfp4 --expert_num 2 --executor aiter", 1, features=True)
+    assert report["passed"] and len(report["features"]) > 6
 
 
 class DropsASlotInSmallBuffers(Double):
@@ -185,6 +205,64 @@ def repeating_the_last_round():
 def test_a_wrong_router_is_caught(checked, fault):
     report = checked(fault, f"--format bf16 --executor torch {SMALL}")
     assert failed(report) == {("TorchDistributedRouter + TorchExperts", capacity) for capacity in CAPACITIES}
+    assert report["timings"] == []
+
+
+def test_by_default_every_format_gets_every_feature(checked):
+    report = checked(int, "--executor torch --hidden_size 128 --intermediate_size 128 --expert_num 2", 1, features=True)
+    tried = {(each["format"], each["feature"]) for each in report["features"]}
+    assert report["passed"] and tried >= set(product(FORMATS_BY_NAME, ("gelu", "biases", "clamp", "wire fp8")))
+    assert tried >= {("fp16", "plain"), ("fp8_block", "float16 tokens"), ("mxfp4", "fp4 activations")}
+
+
+def ignoring(what):
+    build = TorchExperts.__init__
+
+    def careless(self, case, weights, error_flags):
+        if what == "biases":
+            weights = replace(weights, down_bias=None)
+        elif what == "the usual clamp":
+            case = replace(case, config=case.config.replace(swiglu_limit=case.config.swiglu_limit or 1e9))
+        else:
+            case = replace(case, config=case.config.replace(**{what: getattr(MoeConfig(), what)}))
+        build(self, case, weights, error_flags)
+
+    TorchExperts.__init__ = careless
+
+
+@pytest.mark.parametrize(
+    ("what", "caught"),
+    [
+        ("biases", {"biases", "gpt_oss biases"}),
+        ("activation", {"relu", "gpt_oss"}),
+        ("swiglu_limit", {"clamp", "gpt_oss clamp"}),
+        ("swiglu_alpha", {"gpt_oss alpha"}),
+        ("the usual clamp", {"gpt_oss"}),
+    ],
+)
+def test_an_executor_that_ignores_a_feature_is_caught(checked, what, caught):
+    report = checked(partial(ignoring, what), f"--format fp8_block --executor torch {SMALL}", 1, features=True)
+    assert not failed(report) and caught <= {each["feature"] for each in report["features"] if each["failure"]}
+    assert not report["passed"]
+
+
+def interpreted(gain):
+    interpreting()
+    run.CAPACITIES, real = (6,), TritonExperts.run
+
+    def scaled(self, rows, out, expected_pairs):
+        real(self, rows, out, expected_pairs)
+        out *= gain
+
+    TritonExperts.run, run.time_pair = scaled, lambda _: []
+
+
+@needs_triton
+@pytest.mark.parametrize(("gain", "ranks"), [(1, 2), (1.01, 1)])
+def test_our_fp8_kernels_may_not_be_off_by_one_percent(checked, gain, ranks):
+    flags = "--format fp8_block --executor triton --hidden_size 128 --intermediate_size 128 --expert_num 2"
+    report = checked(partial(interpreted, gain), flags, ranks)
+    assert report["passed"] if gain == 1 else "the median row is off by" in report["failures"][0]
 
 
 def sound_then_misplaced(path, flags):

@@ -67,14 +67,15 @@ class ShardedRun:
             model = from_pretrained(self.name, device=case.hardware.device, group=self.first_rank, **options)
         except (ValueError, torch.OutOfMemoryError) as error:
             advice = "the model must load on one device to be compared; give its shape by flags instead"
-            return Outcome.of(case, strategy, [Finding(math.inf, f"{advice} ({describe(error)})")], limit)
+            return Outcome.of(case, strategy, [Finding(math.inf, limit, f"{advice} ({describe(error)})")])
         with model.moe_factory:
             errors = [
                 row_errors(logits, _logits(model, prompt, routes)).mean().item()
                 for prompt, routes, logits in self.outputs
             ]
-        findings = [Finding(error, f"logits are {error:.3g} from one rank's (limit {limit:g})") for error in errors]
-        return Outcome.of(case, strategy, findings, limit)
+        far = f"logits are {{:.3g}} from one rank's (limit {limit:g})"
+        findings = [Finding(error, limit, far.format(error) if error > limit else None) for error in errors]
+        return Outcome.of(case, strategy, findings)
 
 
 @torch.inference_mode()

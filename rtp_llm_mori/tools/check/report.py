@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from rtp_llm_mori.tools.check.environment import Device, Verdicts
 from rtp_llm_mori.tools.check.outcome import Outcome
+from rtp_llm_mori.tools.check.timings import PairTiming
 
 
 @dataclass
@@ -16,17 +17,20 @@ class Report:
     config: dict[str, Any]
     verdicts: list[Verdicts]
     trials: list[Outcome] = field(default_factory=list)
+    features: list[Outcome] = field(default_factory=list)
+    timings: list[PairTiming] = field(default_factory=list)
     logits: Outcome | None = None
 
     @property
     def failures(self) -> list[str]:
         if not self.trials:
             return ["no router and executor can run under these options; the verdicts say why"]
-        return [
-            f"{each.format} on {each.strategy}, capacity {each.capacity}: {each.failure}"
-            for each in (*self.trials, self.logits)
-            if each and each.failure
+        places: list[tuple[Outcome | PairTiming, str]] = [
+            *((each, f"capacity {each.capacity}") for each in (*self.trials, self.logits) if each),
+            *((each, f"feature {each.feature}") for each in self.features),
+            *((each, f"{each.tokens} tokens") for each in self.timings),
         ]
+        return [f"{each.format} on {each.strategy}, {where}: {each.failure}" for each, where in places if each.failure]
 
     def to_json(self) -> str:
         return json.dumps({"passed": not self.failures, "failures": self.failures} | asdict(self), indent=2)
@@ -58,11 +62,17 @@ class Printer:
     def outcome(self, outcome: Outcome) -> None:
         self.say("FAILED" if outcome.failure else f"{outcome.error:.1e}", end="")
 
+    def timings(self, timings: list[PairTiming]) -> None:
+        for each in timings:
+            result = "FAILED" if each.failure else f"{each.total_us} ({each.experts_us}), {each.timing}"
+            self.say(f" | {each.tokens}: {result}", end="")
+
     def summary(self, report: Report) -> None:
         for failure in report.failures:
             self.say(f"FAILED: {failure}")
         if not report.failures:
-            self.say(f"Passed: {len(report.trials)} trials{' and the logits' if report.logits else ''}.")
+            rest = "the logits" if report.logits else f"{len(report.features)} of features"
+            self.say(f"Passed: {len(report.trials)} trials, and {rest}.")
 
     def _verdicts(self, verdicts: list[Verdicts]) -> None:
         """What a router or executor says of several formats alike is said once."""
