@@ -1,6 +1,6 @@
 """Report the share of GPU time in dispatch and combine, in experts and in the rest.
 
-It reads a PyTorch profiler trace from any engine, plain or gzipped, in bounded memory.
+It reads any engine's trace from PyTorch's profiler or from rocprofv3, plain or gzipped, in bounded memory.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="as export_chrome_trace wrote it")
+    parser.add_argument("file", type=Path, metavar="FILE", help="JSON, from export_chrome_trace or rocprofv3")
     parser.add_argument("--model", default="MODEL", help="to name in the tune command that is suggested")
 
 
