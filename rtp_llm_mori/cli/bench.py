@@ -6,7 +6,6 @@ results.json, results.csv and results.png. The same command resumes a run that w
 
 from __future__ import annotations
 
-import math
 import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -18,22 +17,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rtp_llm_mori.cli.console import report, show_log
-from rtp_llm_mori.cli.flags import given_fields, spellings
+from rtp_llm_mori.cli.flags import NOT_FOR_TOOLS, given_fields, spellings
 from rtp_llm_mori.cli.launch import on_ranks, ranks_and_device, under_torchrun
-from rtp_llm_mori.cli.problem_flags import add_problem_flags, is_first_process, positive, problems, quiet_factories
+from rtp_llm_mori.cli.problem_flags import (
+    MAX_SECONDS,
+    MAX_TOKENS,
+    add_problem_flags,
+    is_first_process,
+    problems,
+    quiet_factories,
+    up_to,
+)
 
 if TYPE_CHECKING:
     import torch
 
     from rtp_llm_mori.tools.bench.table import BenchCase
 
-SKEWED = 1.0
+SKEWED, MAX_SKEW = 1.0, 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write or add to")
     parser.add_argument(
-        "--tokens", nargs="+", type=positive, default=[1, 16, 128, 1024, 4096], metavar="N", help="on each rank"
+        "--tokens",
+        nargs="+",
+        type=up_to(MAX_TOKENS),
+        default=[1, 16, 128, 1024, 4096],
+        metavar="N",
+        help="on each rank",
     )
     parser.add_argument(
         "--routing",
@@ -47,11 +59,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--timing", nargs="+", type=str.lower, choices=("graph", "eager"), help="default: graph on a GPU, else eager"
     )
     parser.add_argument(
-        *spellings("stall_s"), type=positive, default=600, help="seconds that one case may take (default: 600)"
+        *spellings("stall_s"),
+        type=up_to(MAX_SECONDS),
+        default=600,
+        help="seconds that one case may take (default: 600)",
     )
     parser.add_argument("--replay", type=Path, metavar="DIR", help="run this folder's failed cases, as recorded")
     parser.add_argument("--aiconfigurator", action="store_true", help="also write moe_perf.csv, in its columns")
-    add_problem_flags(parser)
+    add_problem_flags(parser, NOT_FOR_TOOLS)
 
 
 def run(args: Namespace) -> int:
@@ -72,7 +87,7 @@ def run(args: Namespace) -> int:
         cases = failed_cases(args.replay.expanduser(), folder)
     else:
         ep_size, device = ranks_and_device(args)
-        cases = planned_cases(problems(args), args.routing, args.timing, args.tokens, ep_size, device)
+        cases = planned_cases(problems(args, NOT_FOR_TOOLS), args.routing, args.timing, args.tokens, ep_size, device)
     return int(not run_bench(cases, folder, partial(_launch, args), args.stall_s, args.aiconfigurator))
 
 
@@ -107,6 +122,6 @@ def _routing(text: str) -> float | None:
     if text.lower() in named:
         return named[text.lower()]
     with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
+        if 0 <= float(text) <= MAX_SKEW:
             return float(text)
-    raise ArgumentTypeError(f"{text!r} is not balanced, skewed or a number from 0")
+    raise ArgumentTypeError(f"{text!r} is not balanced, skewed or a number from 0 to {MAX_SKEW}")

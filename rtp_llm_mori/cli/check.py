@@ -13,7 +13,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from rtp_llm_mori.cli.flags import add_flags, add_format_flag, given_fields
+from rtp_llm_mori.cli.flags import NOT_FOR_TOOLS, add_flags, add_format_flag, given_fields, left_off
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS
 
@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--json", action="store_true", help="also time each pair, and print a report; the text goes to standard error"
     )
     add_format_flag(parser, "of the random weights (default: bf16 and every quantised one)")
-    add_flags(parser, (*SHAPE_FIELDS, *(name for name in RUNTIME_FIELDS if name != "fake_balance_expert")))
+    add_flags(parser, (*SHAPE_FIELDS, *(name for name in RUNTIME_FIELDS if name not in NOT_FOR_TOOLS)))
 
 
 def run(args: Namespace) -> int:
@@ -51,7 +51,8 @@ def work(args: Namespace, device: torch.device) -> int:
         os.dup2(2, 1)
         try:
             printer = Printer((sys.stderr if args.json else out) if is_first else None)
-            report = run_check(given_fields(args), args.format, args.model, device, printer, timed=args.json)
+            options = given_fields(args) | left_off(NOT_FOR_TOOLS)
+            report = run_check(options, args.format, args.model, device, printer, timed=args.json)
         finally:
             sys.stdout.flush()
             os.dup2(out.fileno(), 1)

@@ -5,7 +5,7 @@ import signal
 import sys
 import traceback
 
-from rtp_llm_mori.utils.errors import PeerError
+from rtp_llm_mori.utils.errors import PeerError, describe
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -22,10 +22,12 @@ def is_explained(error: Exception) -> bool:
         return True
     import torch
 
-    return isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError)
+    from rtp_llm_mori.measure.memory import is_out_of_memory
+
+    return isinstance(error, torch.distributed.DistError) or is_out_of_memory(describe(error))
 
 
 def report(error: Exception) -> None:
     if not is_explained(error):
         traceback.print_exception(error)
-    print(f"rtp-llm-mori: error: {error}", file=sys.stderr, flush=True)
+    print(f"rtp-llm-mori: error: {str(error) or type(error).__name__}", file=sys.stderr, flush=True)

@@ -1,12 +1,14 @@
 """The command-line flags of `MoeConfig`'s options."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import Any
 
 from rtp_llm_mori.config import EXECUTOR_NAMES, FORMAT_NAMES, ROUTER_NAMES, RUNTIME_FIELDS, MoeConfig, Option
 
+# These serve a whole model or falsify its results, so the tools that build one random layer leave them off.
+NOT_FOR_TOOLS = ("fake_balance_expert", "placement_file", "redundant_expert", "rebalance_steps", "save_load_file")
 # Other packages may add to these, so they are shown and not enforced.
 _OPEN_CHOICES = {"router": ("auto", *ROUTER_NAMES, "..."), "executor": ("auto", *EXECUTOR_NAMES, "...")}
 
@@ -39,6 +41,11 @@ def given_fields(args: Namespace) -> dict[str, Any]:
     """The fields that flags set, as keywords for `MoeConfig.from_env`."""
     values = {option.name: getattr(args, option.name, None) for option in MoeConfig.options()}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def left_off(names: Container[str]) -> dict[str, Any]:
+    """These options at their defaults, as keywords that keep their variables from being read."""
+    return {option.name: option.default for option in MoeConfig.options() if option.name in names}
 
 
 def _parse(option: Option, text: str) -> object:

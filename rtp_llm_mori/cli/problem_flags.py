@@ -5,20 +5,22 @@ from __future__ import annotations
 import logging
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Container
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING
 
-from rtp_llm_mori.cli.flags import add_flags, add_format_flag, given_fields, spellings
+from rtp_llm_mori.cli.flags import add_flags, add_format_flag, given_fields, left_off, spellings
 from rtp_llm_mori.cli.launch import add_rank_flags, under_torchrun
 from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, MoeConfig
 
 if TYPE_CHECKING:
     from rtp_llm_mori.measure.problem import Problem
 
+MAX_TOKENS, MAX_SECONDS = 2**24, 10**6
 
-def add_problem_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) -> None:
+
+def add_problem_flags(parser: ArgumentParser, without: Container[str]) -> None:
     add_rank_flags(parser)
     parser.add_argument("--model", nargs="+", default=[], help="take shape and format from these models' configs")
     add_flags(parser, SHAPE_FIELDS)
@@ -27,11 +29,11 @@ def add_problem_flags(parser: ArgumentParser, *, without: Sequence[str] = ()) ->
     )
     add_format_flag(parser, "of the weights (default: the model's, or bf16)")
     parser.add_argument(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")
-    runtime = (name for name in RUNTIME_FIELDS if name not in ("fake_balance_expert", *without))
+    runtime = (name for name in RUNTIME_FIELDS if name not in without)
     add_flags(parser, ("activation", "activation_dtype", "fp4_activations", *runtime))
 
 
-def problems(args: Namespace, **fixed: object) -> list[Problem]:
+def problems(args: Namespace, without: Container[str]) -> list[Problem]:
     """Each has every option that the flags and the environment set, so that it runs the same anywhere."""
     from rtp_llm_mori.measure.problem import Problem
     from rtp_llm_mori.strategy.select import check_libraries
@@ -48,7 +50,7 @@ def problems(args: Namespace, **fixed: object) -> list[Problem]:
     found += [Problem.of_model(name, format) for name, format in product(args.model, formats)]
     defaults, complete = MoeConfig().to_dict(), []
     for problem in found:
-        config = MoeConfig.from_env(**problem.options | given | fixed | {"fake_balance_expert": False})
+        config = MoeConfig.from_env(**problem.options | given | left_off(without))
         check_libraries(config)
         options = {name: value for name, value in config.to_dict().items() if value != defaults[name]}
         complete.append(replace(problem, options=options))
@@ -66,13 +68,18 @@ def quiet_factories() -> None:
     logging.getLogger("rtp_llm_mori.factory").setLevel(logging.WARNING)
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1")
-    return int(text)
+def up_to(most: int) -> Callable[[str], int]:
+    """The type of a flag that takes a positive number."""
+
+    def number(text: str) -> int:
+        if not text.isdecimal() or len(text) > 30 or not 1 <= int(text) <= most:
+            raise ArgumentTypeError(f"{text!r:.40} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return number
 
 
 def _shape(text: str) -> dict[str, int]:
     if len(sizes := text.split(",")) != len(SHAPE_FIELDS):
         raise ArgumentTypeError(f"{text!r} is not {','.join(SHAPE_FIELDS)}, such as 7168,2048,256,8")
-    return {name: positive(size.strip()) for name, size in zip(SHAPE_FIELDS, sizes, strict=True)}
+    return {name: up_to(2**20)(size.strip()) for name, size in zip(SHAPE_FIELDS, sizes, strict=True)}

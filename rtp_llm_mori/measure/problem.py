@@ -17,6 +17,16 @@ class Problem:
     bias: bool = False
     model: str = ""
 
+    def __post_init__(self) -> None:
+        if self.format not in FORMATS_BY_NAME:
+            raise ValueError(f"format is {self.format!r}; it must be one of {', '.join(FORMATS_BY_NAME)}")
+        if missing := [name for name in SHAPE_FIELDS if not self.options.get(name)]:
+            raise ValueError(f"the layer's shape lacks {', '.join(missing)}")
+        try:
+            MoeConfig(**self.options)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+
     @classmethod
     def of_model(cls, name: str, format: str | None = None) -> "Problem":
         """From its config.json alone, and in its own format unless another is given."""

@@ -2,10 +2,11 @@
 
 import json
 import logging
-import math
 import os
+import secrets
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
+_MAX_DEPTH = 8  # of a free-form field
+_MAX_NUMBER = 1e30
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
@@ -34,12 +37,8 @@ class StoredFormat(Generic[T]):
     def write(self, path: Path, entries: Iterable[Any]) -> None:
         """The caller holds `locked(path)`."""
         content = {"kind": self.name, "version": self.version, "entries": [asdict(entry) for entry in entries]}
-        path = path.resolve()
-        draft = path.with_name(f".{path.name}.draft")
-        with draft.open("w") as file:
-            print(json.dumps(content, indent=1), file=file, flush=True)
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(content, indent=1) + "\n")
 
     def _entries(self, content: Any) -> list[T]:
         if not isinstance(content, dict) or str(content.get("kind")).lower() != self.name:
@@ -76,11 +75,55 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
     allowed = (dict,) if get_origin(hint) is dict else get_args(hint) or (hint,)
     if value is not None and is_dataclass(allowed[0]):
         return build(allowed[0], value)  # type: ignore[arg-type]
+    _require_sane(name, value)
     if type(value) is int and float in allowed:
         return value
-    if type(value) not in allowed or (type(value) is float and not math.isfinite(value)):
+    if type(value) not in allowed:
         raise ValueError(f"{name} is {value!r}; it must be of type {' or '.join(it.__name__ for it in allowed)}")
     return value
+
+
+def _require_sane(name: str, value: Any, depth: int = 0) -> None:
+    if isinstance(value, int | float) and not abs(value) < _MAX_NUMBER:
+        raise ValueError(
+            f"{name} {'holds' if depth else 'is'} {value!r:.30}; numbers must be finite, and under {_MAX_NUMBER:g}"
+        )
+    if isinstance(value, dict | list):
+        if depth == _MAX_DEPTH:
+            raise ValueError(f"{name} nests more than {_MAX_DEPTH} deep")
+        for part in value.values() if isinstance(value, dict) else value:
+            _require_sane(name, part, depth + 1)
+
+
+def require_replaceable(path: Path) -> None:
+    """A rename would also replace a device, or a file that its owner protected."""
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"{path} is not a plain file; name another")
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(f"{path} is read-only; make it writable, or name another")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the file's place whole, with its permissions and where possible its owner."""
+    require_replaceable(path)
+    target = path.resolve()
+    draft = target.with_name(f".{secrets.token_hex(6)}.draft{path.suffix}")
+    try:
+        draft.touch(exist_ok=False)
+        if target.exists():
+            for owner in ((-1, target.stat().st_gid), (target.stat().st_uid, -1)):
+                with suppress(OSError):
+                    os.chown(draft, *owner)
+            shutil.copymode(target, draft)
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise type(error)(f"could not save {path}: {error.strerror or error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """The bench command, on a package whose timings and failures are known."""
 
 import csv
+import re
+import shutil
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -19,10 +22,11 @@ from rtp_llm_mori.measure.roofline import Roofline, least_work
 from rtp_llm_mori.measure.routing import RankLoad
 from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
 from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.tools import store
 from rtp_llm_mori.tools.bench import exports, plot
 from rtp_llm_mori.tools.bench.table import BENCH_TABLE
 from tests.commands import all_end
-from tests.tuning.commands import FLAGS, Command, run, small_config
+from tests.tuning.commands import FLAGS, Command, on_a_full_disk, run, small_config
 
 VERSION_1 = Path(__file__).with_name("results_v1.json")
 BALANCED = ("bench", *FLAGS, "--routing", "balanced")
@@ -44,6 +48,7 @@ def test_rows_record_the_phases_and_what_really_ran(tmp_path):
     flags = ("--tokens", 2, 16, "--routing", "balanced", 9, "--tuning_file", tuning, "--aiconfigurator")
     result = run("bench", *layer, *flags, "--out", tmp_path, FAKE_BALANCE_EXPERT="1")
     assert result.status == 0 and "LanedRouter + GearedExperts, tuned" in result.out and "4/4" in result.err
+    assert re.search("total us +noise +dispatch", result.out)
     small, balanced, _, skewed = read_csv(tmp_path / "results.csv")
 
     times = ("total_us", "dispatch_us", "experts_us", "combine_us", "rounds", "tuned", "timing")
@@ -111,10 +116,11 @@ def test_a_stopped_run_resumes_without_repeating_or_losing_a_row(tmp_path, stop)
     first = Command(*words, EXAMPLE_MISHAPS="2:stall", TMPDIR=str(tmp_path))
     workers = first.until(lambda _: table.exists() and BENCH_TABLE.read(table)[0].status == "ok")
     psutil.Process(first.process.pid).send_signal(stop)
-    first.finish()
+    stopped = first.finish()
     assert all_end(workers) and [row.status for row in BENCH_TABLE.read(table)] == ["ok", "pending", "pending"]
     if stop != signal.SIGKILL:
         assert column(tmp_path, "status")[0] == "ok" and not list(tmp_path.glob("rtp-llm-mori-*"))
+        assert "2 of 3 cases are pending; run the same command again" in stopped.err
     resumed = run(*words, EXAMPLE_MISHAPS="1:crash")
     assert resumed.status == 0 and "cases to run: 2; 1 more" in resumed.err
     assert column(tmp_path, "tokens") == ["1", "2", "3"]
@@ -142,6 +148,108 @@ def test_a_worker_that_cannot_start_blames_no_case(tmp_path):
 def test_bad_flags_get_one_line_and_leave_nothing(tmp_path, flags, message):
     result = run("bench", *flags.format(file=VERSION_1, folder=tmp_path).split())
     assert (result.status, result.err.count("\n"), list(tmp_path.iterdir())) == (1, 1, []) and message in result.err
+
+
+def quick(folder, *flags, **options):
+    return run(*BALANCED, "--tokens", 1, "--aiconfigurator", *flags, "--out", folder, **options)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    assert quick(folder).status == 0
+    return folder
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
+
+
+@pytest.mark.parametrize("beside_a_table", [False, True])
+@pytest.mark.parametrize("name", ["results.json", "results.csv", "results.png", "moe_perf.csv"])
+def test_a_foreign_file_is_refused_before_anything_runs(tmp_path, finished, name, beside_a_table):
+    if beside_a_table:
+        shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text("my,own\n1,2\n")
+    before, result = contents(tmp_path), quick(tmp_path, "--tokens", 2)
+    assert (result.status, contents(tmp_path)) == (1, before) and name in result.err and result.err.count("\n") == 1
+
+
+@pytest.mark.parametrize("edit", [lambda text: text + "a note\n", lambda text: text.replace(",ok,", ",ok,my note")])
+def test_a_csv_that_the_user_has_added_to_is_not_replaced(tmp_path, finished, edit):
+    (path := tmp_path / "results.csv").write_text(edit((finished / "results.csv").read_text()))
+    with pytest.raises(FileExistsError, match="move it"):
+        exports.write_csv(BENCH_TABLE.read(finished / "results.json"), path)
+
+
+def test_files_keep_their_permissions_and_links(tmp_path, finished):
+    real, linked = shutil.copytree(finished, tmp_path / "real"), tmp_path / "linked"
+    linked.mkdir()
+    for name in (before := contents(real)):
+        (real / name).chmod(0o640)
+        (linked / name).symlink_to(real / name)
+    assert quick(linked, "--tokens", 2).status == 0 and contents(real).keys() == before.keys()
+    for name, content in contents(real).items():
+        assert content != before[name] and (real / name).stat().st_mode & 0o777 == 0o640
+
+
+def test_a_full_disk_is_an_error_and_leaves_the_files_whole(tmp_path, finished):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    result = quick(tmp_path, "--tokens", 2, prepare=on_a_full_disk)
+    assert result.status == 1 and "could not save" in result.err and contents(tmp_path) == contents(finished)
+
+
+def test_saving_costs_no_more_than_a_share_of_the_time(tmp_path, monkeypatch):
+    clock, written = SimpleNamespace(now=0), []
+
+    def write(path, entries):
+        written.append(len(entries))
+        clock.now += len(entries) / 10
+
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    table = store.Store(SimpleNamespace(write=write), tmp_path / "table", str)
+    for entry in range(4000):
+        clock.now += 1
+        table.add([entry])
+    table.save()
+    assert written[:32] == list(range(1, 33)) and written[-1] == 4000 and sum(written) < 3 * 4000
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--stall_s 99999999999", "from 1 to 1000000"),
+        ("--tokens 99999999999", "from 1 to 16777216"),
+        ("--routing nan", "a number from 0 to 100"),
+        ("--routing 1e300", "a number from 0 to 100"),
+        (f"--routing {'1 ' * 200} --tokens {'1 ' * 200}", "40000 cases"),
+        ("--hidden_size 1048576 --intermediate_size 1048576", "use a smaller shape"),
+        ("--hidden_size 1048576 --tokens 16777216", "fewer tokens"),
+    ],
+    ids=range(7),
+)
+def test_absurd_sizes_are_refused(tmp_path, flags, message):
+    result = quick(tmp_path, *flags.split())
+    assert result.status and message in result.out + result.err and "Traceback" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"hidden_size": 32,', "", "lacks hidden_size"),
+        ('"moe_k": 2', '"moe_k": 2, "colour": 1', "colour"),
+        ('"moe_k": 2', '"moe_k": NaN', "must be finite"),
+        ('"moe_k": 2', f'"moe_k": {"[" * 500}{"]" * 500}', "nests more than"),
+        ('"bf16"', '"bf17"', "format is 'bf17'"),
+        ('"tokens": 2', '"tokens": -2', "no case has -2 tokens"),
+        ('"total_us": 119', f'"total_us": {10**400}, "noise_us": 1', "must be finite"),
+    ],
+    ids=range(7),
+)
+def test_a_damaged_table_is_refused_by_name(tmp_path, old, new, message):
+    (path := tmp_path / "results.json").write_text(VERSION_1.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"not a usable bench table.*{message}"):
+        BENCH_TABLE.read(path)
 
 
 def test_the_planner_gets_the_latest_of_rows_that_it_cannot_tell_apart(tmp_path):

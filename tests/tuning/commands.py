@@ -1,6 +1,7 @@
 """Commands on a small layer, with the example package installed."""
 
 import os
+import resource
 import sys
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,11 @@ def with_plugin():
     timer.time, timer._MAX_REPEATS = Clock, 3
     slowed(TorchExperts, "run")
     slowed(TorchDistributedRouter, "combine")
+
+
+def on_a_full_disk():
+    with_plugin()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (700, 700))  # room for a few lines of the log
 
 
 Command = partial(commands.Command, prepare=with_plugin)

@@ -1,6 +1,8 @@
 """The tune command, on a package whose timings are known, and on the MoRI double."""
 
+import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +21,7 @@ from rtp_llm_mori.strategy.tuning_file import TUNING_FILE
 from tests.commands import all_end
 from tests.mori import double
 from tests.ranks import run_ranks
-from tests.tuning.commands import FLAGS, Command, run, small_config, with_plugin
+from tests.tuning.commands import FLAGS, Command, on_a_full_disk, run, small_config, with_plugin
 
 
 @pytest.fixture(scope="module")
@@ -124,11 +126,41 @@ def test_a_damaged_file_is_left_alone(tmp_path):
     assert path.read_text() == '{"kind": "tuning f'
 
 
+def test_the_file_keeps_its_permissions_and_a_read_only_one_is_refused(tmp_path, tuned):
+    path = shutil.copy(tuned.path, tmp_path / "tuning.json")
+    tune = partial(run, "tune", *FLAGS, "--executor", "torch", "--tokens", 1, "--again", "--out", path)
+    path.chmod(0o400)
+    assert "is read-only" in tune().err and path.read_bytes() == tuned.path.read_bytes()
+    path.chmod(0o600)
+    assert tune().status == 0 and path.stat().st_mode & 0o777 == 0o600
+    assert len(TUNING_FILE.read(path)) == len(tuned.entries) + 1
+
+
+def test_what_is_not_a_plain_file_is_not_replaced(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    assert "is not a plain file" in run("tune", *FLAGS, "--out", path).err and path.is_fifo()
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [({"prepare": on_a_full_disk}, "could not save"), ({"EXAMPLE_MISHAPS": "1:raise"}, "no router and executor got")],
+)
+def test_old_entries_do_not_pass_for_those_of_a_run_that_failed(tmp_path, tuned, trouble, message):
+    path = shutil.copy(tuned.path, tmp_path / "tuning.json")
+    tune = partial(run, "tune", *FLAGS, "--executor", "geared", "--tokens", 1, "--again", "--out", path)
+    assert tune().status == 0
+    before, result = path.read_bytes(), tune(**trouble)
+    assert result.status == 1 and message in result.err and "Fastest" not in result.out
+    assert path.read_bytes() == before and not list(tmp_path.glob(".*draft*"))
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--hidden_size 32", "add --intermediate_size, --expert_num, --moe_k"),
         ("--shape 32,32,4", "is not hidden_size,intermediate_size"),
+        ("--shape 1048576,1048576,8,2", "use a smaller shape"),
+        ("--shape 32,32,4,2 --workers 99999", "from 1 to 256"),
         ("--shape 32,32,4,5", "moe_k is 5"),
         ("--shape 32,32,4,2 --tokens 0", "not a whole number from 1"),
         ("--shape 32,32,4,2 --executor fastest", "executor is 'fastest'"),

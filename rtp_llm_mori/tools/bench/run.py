@@ -2,9 +2,12 @@
 
 import hashlib
 import logging
+import math
+import shlex
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -13,26 +16,32 @@ from tqdm import tqdm
 
 from rtp_llm_mori.measure.problem import Problem
 from rtp_llm_mori.strategy.tuning_file import read_entries
-from rtp_llm_mori.tools.bench import exports, plot
+from rtp_llm_mori.tools.bench import exports
 from rtp_llm_mori.tools.bench.supervisor import Launch, one_worker
-from rtp_llm_mori.tools.bench.table import BENCH_TABLE, LIMIT, OK, PENDING, TABLE_NAME, UNEXPECTED, BenchCase, Table
+from rtp_llm_mori.tools.bench.table import BENCH_TABLE, LIMIT, OK, PENDING, TABLE_NAME, UNEXPECTED, BenchCase, Row
+from rtp_llm_mori.tools.store import Store
 from rtp_llm_mori.utils.json_file import locked
 
 _log = logging.getLogger(__name__)
 
+MAX_CASES = 20_000  # in one run
+
 
 def planned_cases(
-    problems: Iterable[Problem],
-    skews: Iterable[float | None],
+    problems: Sequence[Problem],
+    skews: Sequence[float | None],
     timings: Sequence[str] | None,
-    token_counts: Iterable[int],
+    token_counts: Sequence[int],
     ep_size: int,
     device: str,
 ) -> list[BenchCase]:
-    axes = product(problems, skews, timings or ["graph" if device == "cuda" else "eager"], sorted(token_counts))
+    axes = (problems, skews, timings or ["graph" if device == "cuda" else "eager"], sorted(token_counts))
+    if (count := math.prod(map(len, axes))) > MAX_CASES:
+        raise ValueError(f"these flags make {count} cases, and a run takes at most {MAX_CASES}; split them")
+    digest = cache(_digest)
     cases = [
-        BenchCase(problem, ep_size, tokens, skew, timing, device, _digest(problem.config.tuning_file))
-        for problem, skew, timing, tokens in axes
+        BenchCase(problem, ep_size, tokens, skew, timing, device, digest(problem.config.tuning_file))
+        for problem, skew, timing, tokens in product(*axes)
     ]
     return list({case.identity: case for case in cases}.values())
 
@@ -45,29 +54,37 @@ def failed_cases(source: Path, folder: Path) -> list[BenchCase]:
     failed = [row.case for row in BENCH_TABLE.read(source / TABLE_NAME) if row.status in (LIMIT, UNEXPECTED)]
     if not failed:
         raise ValueError(f"no case in {source} failed, so there is nothing to replay")
-    return [replace(case, tuning_digest=_digest(case.problem.config.tuning_file)) for case in failed]
+    digest = cache(_digest)
+    return [replace(case, tuning_digest=digest(case.problem.config.tuning_file)) for case in failed]
 
 
 def run_bench(cases: Sequence[BenchCase], folder: Path, launch: Launch, stall_s: float, for_planner: bool) -> bool:
     """Returns whether some case was timed, and all the others are known limits."""
     folder.mkdir(parents=True, exist_ok=True)
+    names = [exports.CSV_NAME, exports.PLOT_NAME, *([exports.PLANNER_NAME] if for_planner else [])]
     with locked(folder / TABLE_NAME):
-        table = Table(folder)
-        table.plan(cases)
+        table = Store(BENCH_TABLE, folder / TABLE_NAME, lambda row: row.case.identity)
+        for name in names:
+            exports.require_ours(folder / name, table.entries.values())
+        table.add(Row(case) for case in cases if case.identity not in table.entries)
         try:
             _fill(table, cases, launch, stall_s)
         finally:
-            exports.write_csv(table.rows, folder / "results.csv")
-        plot.draw(table.rows, folder / "results.png")
-        rows = [table.row(case) for case in cases]
+            if left := _pending(table, cases):
+                _log.info(f"{len(left)} of {len(cases)} cases are pending; run the same command again to resume")
+            table.save()
+            everything = list(table.entries.values())
+            exports.write_csv(everything, folder / exports.CSV_NAME)
+        rows = [table.entries[case.identity] for case in cases]
         print(exports.as_text(rows))
-        _log.info(f"{folder} has results.json, results.csv and results.png")
+        exports.write_plot(everything, folder / exports.PLOT_NAME)
+        _log.info(f"{folder} has {TABLE_NAME}, {exports.CSV_NAME} and {exports.PLOT_NAME}")
         if for_planner:
-            count = exports.write_for_planner(table.rows, folder / "moe_perf.csv")
-            _log.info(f"{folder / 'moe_perf.csv'} has {count} of the folder's {len(table.rows)} rows")
+            count = exports.write_for_planner(everything, folder / exports.PLANNER_NAME)
+            _log.info(f"{folder / exports.PLANNER_NAME} has {count} of the folder's {len(everything)} rows")
     statuses = {row.status for row in rows}
-    if PENDING in statuses:
-        _log.info("Run the same command again for the pending cases.")
+    if UNEXPECTED in statuses:
+        _log.info(f"To try the failed cases again: rtp-llm-mori bench --replay {shlex.quote(str(folder))} --out NEW")
     return statuses - {LIMIT} == {OK}
 
 
@@ -75,24 +92,27 @@ def _digest(tuning_file: str) -> str:
     return tuning_file and hashlib.sha256(repr(read_entries(tuning_file)).encode()).hexdigest()[:12]
 
 
-def _fill(table: Table, cases: Sequence[BenchCase], launch: Launch, stall_s: float) -> None:
-    def pending() -> list[BenchCase]:
-        return [case for case in cases if table.row(case).status == PENDING]
+def _pending(table: Store[Row], cases: Sequence[BenchCase]) -> list[BenchCase]:
+    return [case for case in cases if table.entries[case.identity].status == PENDING]
 
+
+def _fill(table: Store[Row], cases: Sequence[BenchCase], launch: Launch, stall_s: float) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leave behind
     # torchrun's other processes join one worker, even if it has nothing to do, and cannot join a second.
     joined = dist.is_torchelastic_launched()
-    kept = len(cases) - len(pending())
-    _log.info(f"cases to run: {len(cases) - kept}" + (f"; {kept} more are kept from an earlier run" if kept else ""))
+    kept = len(cases) - len(left := _pending(table, cases))
+    earlier = f"; {kept} more are kept from an earlier run (another --out measures them anew)" if kept else ""
+    _log.info(f"cases to run: {len(left)}{earlier}. If this is stopped, the same command resumes it.")
     # The bar waits for the first result, so that a worker's refusal to start has a line to itself.
     with tqdm(total=len(cases), initial=kept, unit="case", delay=1e-3) as progress:
-        while (left := pending()) or joined:
+        while left or joined:
             alike = [case for case in left if (case.ep_size, case.device) == (left[0].ep_size, left[0].device)]
             for row in one_worker(launch, alike, stall_s):
-                table.record(row)
+                table.add([row])
                 progress.set_postfix_str(f"{row.case}: {row.status}", refresh=False)
                 progress.update()
-            if left and pending() == left:
+            before, left = len(left), _pending(table, left)
+            if left and len(left) == before:
                 raise ChildProcessError("the worker ended before its first case; fix the cause and run this again")
             if joined:
                 return

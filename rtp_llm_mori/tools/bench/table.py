@@ -1,15 +1,15 @@
 """The plan of a run and its results: one row for each case, from before it runs."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from rtp_llm_mori.measure.problem import Problem
 from rtp_llm_mori.utils.json_file import StoredFormat
 
 PENDING, OK, LIMIT, UNEXPECTED = STATUSES = ("pending", "ok", "known limit", "unexpected")
+TIMINGS = ("graph", "eager")
 TABLE_NAME = "results.json"
 
 
@@ -25,6 +25,12 @@ class BenchCase:
     device: str  # cpu or cuda
     tuning_digest: str = ""  # of the tuning file's contents
 
+    def __post_init__(self) -> None:
+        if min(self.ep_size, self.tokens) < 1 or self.timing not in TIMINGS or self.device not in ("cpu", "cuda"):
+            raise ValueError(
+                f"no case has {self.tokens} tokens, {self.timing} timing and {self.ep_size} x {self.device}"
+            )
+
     def __str__(self) -> str:
         return f"{self.problem} {self.routing} at {self.tokens} tokens"
 
@@ -36,7 +42,7 @@ class BenchCase:
     def routing(self) -> str:
         return "balanced" if self.skew is None else f"skew_{self.skew:g}"
 
-    @property
+    @cached_property
     def identity(self) -> str:
         facts = asdict(self)
         facts["subject"]["options"].pop("timeout_s", None)
@@ -67,6 +73,12 @@ class Measurement:
     active_experts: int
     busiest_expert_tokens: int
 
+    def __post_init__(self) -> None:
+        if min(self.total_us, self.experts_us) <= 0:
+            raise ValueError(
+                f"total_us is {self.total_us} and experts_us is {self.experts_us}; a time must be positive"
+            )
+
 
 @dataclass(frozen=True)
 class Row:
@@ -82,27 +94,3 @@ class Row:
 
 
 BENCH_TABLE = StoredFormat("bench table", 1, Row)
-
-
-class Table:
-    """Saved whole after every change, so a kill at any moment loses no row and leaves no half of one."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / TABLE_NAME
-        self._rows = {row.case.identity: row for row in BENCH_TABLE.read(self.path)} if self.path.exists() else {}
-
-    @property
-    def rows(self) -> list[Row]:
-        return list(self._rows.values())
-
-    def row(self, case: BenchCase) -> Row:
-        return self._rows[case.identity]
-
-    def plan(self, cases: Iterable[BenchCase]) -> None:
-        for case in cases:
-            self._rows.setdefault(case.identity, Row(case))
-        BENCH_TABLE.write(self.path, self.rows)
-
-    def record(self, row: Row) -> None:
-        self._rows[row.case.identity] = row
-        BENCH_TABLE.write(self.path, self.rows)

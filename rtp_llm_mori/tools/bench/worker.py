@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from rtp_llm_mori.factory import FusedMoeFactory
+from rtp_llm_mori.measure.memory import is_out_of_memory, require_room
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.measure.timer import Timer
 from rtp_llm_mori.measure.verify import first_failure
@@ -40,18 +41,26 @@ def run_cases(cases: Sequence[BenchCase], device: torch.device, send: Send) -> b
                 send(Started(Row(case, origin=origin)))
                 try:
                     layer = case.problem.layer(device)
-                    factory = factory or _build(layer, stack)
-                    outcome = (LIMIT, factory, None) if isinstance(factory, str) else _run(case, factory, layer)
+                    ready = _lacks_room(case, layer) or (factory := factory or _build(layer, stack))
+                    outcome = (LIMIT, ready, None) if isinstance(ready, str) else _run(case, ready, layer)
                 except Exception as error:
                     # The stack would wait for ranks that may never come.
                     stack.pop_all()
                     if isinstance(factory, FusedMoeFactory):
                         factory.coordinator.leave(describe(error))
-                    known = "OutOfMemoryError" in describe(error)  # here, or on the rank that this one lost
+                    known = is_out_of_memory(describe(error))  # here, or on the rank that this one lost
                     send(Row(case, LIMIT if known else UNEXPECTED, describe(error), None, origin))
                     return False
                 send(Row(case, *outcome, origin))
     return True
+
+
+def _lacks_room(case: BenchCase, layer: RandomLayer) -> str | None:
+    try:
+        require_room(layer, case.ep_size, case.tokens)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _build(layer: RandomLayer, stack: ExitStack) -> FusedMoeFactory | str:

@@ -37,7 +37,6 @@ def run_check(
     timed: bool,
 ) -> Report:
     """Collective. `options` are `MoeConfig` fields. Only rank 0's report has the model's logits."""
-    options = options | {"fake_balance_expert": False}
     # A capacity that the user set is the one that matters. The largest goes first, since MoRI's heap cannot grow.
     asked = MoeConfig.from_env(**options).max_tokens_per_rank
     own = [asked] if "max_tokens_per_rank" in options or asked != MoeConfig().max_tokens_per_rank else []

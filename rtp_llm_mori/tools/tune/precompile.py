@@ -44,17 +44,19 @@ def affordable_workers(executor: Executor) -> int:
 
 def precompile(executor: Executor, candidates: Sequence[Candidate], workers: int, seconds: float) -> list[Candidate]:
     """Returns the candidates that ended a worker, or were still running when the time was up."""
+    if not workers:
+        return []
     deadline = time.monotonic() + seconds
     states: Any = multiprocessing.get_context("spawn").RawArray("b", len(candidates))
     waiting, before = list(range(len(candidates))), None
-    while workers and waiting and waiting != before and time.monotonic() < deadline:
+    while waiting and waiting != before and time.monotonic() < deadline:
         shares = [waiting[first::workers] for first in range(min(workers, len(waiting)))]
         work = partial(_work, type(executor), executor.case, candidates, shares, states)
         with supervised(work, len(shares)) as pool:
             for process in pool.processes:
                 process.join(max(deadline - time.monotonic(), 0))
         waiting, before = [index for index in waiting if states[index] == _WAITING], waiting
-    if workers and executor.case.placement.rank == 0:
+    if executor.case.placement.rank == 0:
         taken = time.monotonic() - deadline + seconds
         _log.info(f"  compiled {list(states).count(_FINISHED)} of this rank's {len(candidates)} in {taken:.0f} s")
     return [candidate for candidate, state in zip(candidates, states, strict=True) if state == _STARTED]

@@ -2,25 +2,26 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+
+import torch
 
 from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.measure.reference import RandomLayer
+from rtp_llm_mori.measure.memory import is_out_of_memory
+from rtp_llm_mori.measure.problem import Problem
 from rtp_llm_mori.measure.routing import USUAL_SKEW
 from rtp_llm_mori.measure.timer import Timer, Work
 from rtp_llm_mori.measure.verify import first_failure
 from rtp_llm_mori.measure.workload import Workload
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.spec.layer_spec import LayerSpec
-from rtp_llm_mori.spec.plan import make_plan
 from rtp_llm_mori.spec.tunable import Knobs
 from rtp_llm_mori.strategy.select import Strategy, choose, usable_strategies
-from rtp_llm_mori.strategy.tuned import Tuned
-from rtp_llm_mori.strategy.tuning_file import TUNING_FILE, Entry, key_of
+from rtp_llm_mori.strategy.tuning_file import Entry, key_of
+from rtp_llm_mori.tools.tune.results import Results
 from rtp_llm_mori.tools.tune.search import Search
 from rtp_llm_mori.utils.errors import PeerError, describe
 from rtp_llm_mori.utils.versions import kernel_libraries
@@ -31,17 +32,19 @@ _SEARCH_SEED, _VALIDATION_SEED = 1, 2  # settings must also win on a batch that 
 _VALIDATION_S = 0.1
 
 
-@dataclass
-class Tuner:
-    """Every rank runs it. Rank 0 reads and writes the file, whose lock the caller holds."""
+class _NotSaved(OSError):
+    """It ends the run, unlike one strategy's failure."""
 
-    layer: RandomLayer
-    path: Path
-    budget_s: float  # for each router and each executor
-    workers: int | None = None
-    again: bool = False
-    _entries: dict[str, Entry] = field(default_factory=dict)
-    _searched: dict[tuple[object, ...], dict[int, Knobs]] = field(default_factory=dict)
+
+class Tuner:
+    """Every rank runs it, and rank 0 has the `results`. `budget_s` is for each router and each executor."""
+
+    def __init__(
+        self, problem: Problem, device: torch.device, results: Results | None, budget_s: float, workers: int | None
+    ) -> None:
+        self.problem, self.layer, self.results = problem, problem.layer(device), results
+        self.budget_s, self.workers = budget_s, workers
+        self._searched: dict[tuple[object, ...], dict[int, Knobs]] = {}
 
     def run(self, buckets: Sequence[int]) -> list[Entry]:
         """On rank 0, the file's entries for this layer and machine."""
@@ -50,12 +53,10 @@ class Tuner:
             with coordinator.all_or_none("preparing to tune"):
                 case = factory.case(self.layer.weights([]))
                 strategies = _candidates(case)
-                if coordinator.rank == 0 and self.path.exists():
-                    self._entries = {entry.identity: entry for entry in TUNING_FILE.read(self.path)}
             facts = {"the usable routers and executors": [str(strategy) for strategy in strategies]}
             coordinator.agree("what to tune", facts | key_of(case) | kernel_libraries())
             for strategy in strategies:
-                done = [entry.tokens for entry in self._fitting(case) if entry.pair == strategy.pair and not self.again]
+                done = [entry.tokens for entry in self._fitting(case) if entry.pair == strategy.pair]
                 missing = coordinator.exchange("the work left", [tokens for tokens in buckets if tokens not in done])[0]
                 _log_once(
                     coordinator, f"{strategy}: {'tuning' if missing else 'already tuned; pass --again to repeat it'}"
@@ -67,7 +68,7 @@ class Tuner:
         return self._fitting(case)
 
     def _fitting(self, case: LayerSpec) -> list[Entry]:
-        return Tuned(str(self.path), list(self._entries.values())).fitting(case)
+        return self.results.fitting(case) if self.results else []
 
     def _try(self, strategy: Strategy, buckets: Sequence[int]) -> str | None:
         """Each has a factory of its own, so its buffers are freed before the next one's are made."""
@@ -76,8 +77,11 @@ class Tuner:
             with FusedMoeFactory(self.layer.config.replace(router=router, executor=executor)) as factory:
                 factory.create(self.layer.weights(factory.local_experts))
                 self._tune(factory, buckets)
+        except _NotSaved:
+            raise
         except Exception as error:
-            if not isinstance(error, ValueError | OSError | PeerError):  # those name their cause
+            # These name their cause.
+            if not (isinstance(error, ValueError | OSError | PeerError) or is_out_of_memory(describe(error))):
                 _log.exception(f"  {strategy} failed")
             return describe(error)
         return None
@@ -115,17 +119,14 @@ class Tuner:
     def _record(self, coordinator: Coordinator, entry: Entry) -> None:
         result = f"wrong: {entry.wrong}" if entry.wrong else f"{entry.us:.1f} us, from {entry.default_us:.1f}"
         _log_once(coordinator, f"  {entry.tokens} tokens: {result}")
-        with coordinator.all_or_none("writing the tuning file"):
-            if coordinator.rank == 0:
-                entries = self._entries | {entry.identity: entry}
-                TUNING_FILE.write(self.path, entries.values())
-                self._entries = entries
-
-
-def token_buckets(asked: Sequence[int] | None, chunk_size: int) -> list[int]:
-    """The sizes of round that these batches are run in."""
-    counts = asked or [1 << bits for bits in range(chunk_size.bit_length() + 1)]
-    return sorted({next(make_plan((count,), chunk_size).each_round()).size for count in counts})
+        failure = None
+        try:
+            if self.results:
+                self.results.add(entry)
+        except OSError as error:
+            failure = str(error)
+        if failure := coordinator.exchange("writing the tuning file", failure)[0]:
+            raise _NotSaved(failure)
 
 
 def _candidates(case: LayerSpec) -> list[Strategy]:
