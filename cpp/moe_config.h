@@ -15,11 +15,14 @@ namespace rtp_llm_mori {
   X(int64_t, intermediate_size, 0, kModel, Range(1, 1 << 20), "inner width of one expert")                 \
   X(int64_t, expert_num, 0, kModel, Range(1, 1 << 14), "routed experts, over all ranks")                   \
   X(int64_t, moe_k, 0, kModel, Range(1, 128), "experts for each token")                                    \
-  X(std::string, activation, "silu", kModel, OneOf({"silu", "gelu", "gelu_tanh", "relu", "gpt_oss"}),      \
+  X(std::string, activation, "silu", kModel,                                                               \
+    OneOf({"silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "silu_then_clamp", "situ", "relu2"}),           \
     "the function between an expert's two GEMMs")                                                          \
   X(double, swiglu_limit, 0, kModel, Range(0, 1e9),                                                        \
     "clamp on the activation's inputs; 0 means none, or 7 for gpt_oss")                                    \
   X(double, swiglu_alpha, 1.702, kModel, Range(0, 1e9), "slope of the sigmoid in gpt_oss")                 \
+  X(double, situ_beta, 4, kModel, Range(0, 1e9), "soft cap on gate in situ; 0 means none")                 \
+  X(double, situ_linear_beta, 25, kModel, Range(0, 1e9), "soft cap on up in situ; 0 means none")           \
   X(std::string, activation_dtype, "auto", kModel, OneOf({"auto", "bfloat16", "float16", "float32"}),      \
     "dtype of the tokens; auto is that of the weights, or bfloat16 if they are quantised")                 \
   X(bool, fp4_activations, false, kModel, Any(), "the MXFP4 checkpoint was made for MXFP4 activations")    \

@@ -21,6 +21,8 @@ class MoeConfig:
     activation: str
     swiglu_limit: float
     swiglu_alpha: float
+    situ_beta: float
+    situ_linear_beta: float
     activation_dtype: str
     fp4_activations: bool
     tp_size: int

@@ -19,7 +19,10 @@ __all__ = [
 SHAPE_FIELDS = ("hidden_size", "intermediate_size", "expert_num", "moe_k")
 RUNTIME_FIELDS = tuple(option.name for option in MoeConfig.options() if option.env)
 # Spelled out here, so that `--help` needs no torch. A test holds them against the real lists.
-FORMAT_NAMES = ("bf16", "fp16", "fp32", "mxfp4", "fp8_block", "fp8_channel")
+FORMAT_NAMES = (
+    *("bf16", "fp16", "fp32", "mxfp4", "nvfp4", "fp8_block", "fp8_channel"),
+    *(f"int4{group}{zeros}" for zeros in ("", "_zp") for group in ("", "_g64", "_g128")),
+)
 ROUTER_NAMES = ("local", "mori_intranode", "mori_internode", "mori_low_latency", "torch_distributed")
 EXECUTOR_NAMES = ("aiter", "triton", "torch")
 

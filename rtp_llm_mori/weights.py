@@ -1,29 +1,63 @@
 """One layer's local experts, as checkpoints store them."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rtp_llm_mori.formats import FP8_CHANNEL, Format, Matrix, format_of
+from rtp_llm_mori.formats import FORMATS_BY_NAME, INT4, INT4_FORMATS, Format, Matrix, format_of
 from rtp_llm_mori.formats.base import expert_shapes, require_finite
 from rtp_llm_mori.formats.mxfp4 import quantize_mxfp4
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class ExpertWeights:
-    """L experts of width I over tokens of width H. The format follows from dtypes and shapes.
+    """L experts of width I over tokens of width H. The format follows from dtypes and shapes; see `formats/`.
 
-    MXFP4 is uint8, two values a byte with the low nibble first, and one E8M0 byte for 32 values.
-    FP8 has one scale for each output row, or for each 128 x 128 block; gate and up are blocked apart.
+    Where `format` is given they must agree with it, and its 4-bit codes may come in integers of any width.
     """
 
-    gate_up: Tensor  # [L, 2I, H], gate rows first
+    gate_up: Tensor  # [L, 2I, H], gate rows first; [L, I, H] for an activation without a gate
     down: Tensor  # [L, H, I]
-    gate_up_scale: Tensor | None = None
-    down_scale: Tensor | None = None
-    gate_up_bias: Tensor | None = None  # [L, 2I]
-    down_bias: Tensor | None = None  # [L, H]
+    gate_up_scale: Tensor | None
+    down_scale: Tensor | None
+    gate_up_bias: Tensor | None  # [L, 2I]
+    down_bias: Tensor | None  # [L, H]
+    gate_up_zero: Tensor | None
+    down_zero: Tensor | None
+    gate_up_global_scale: Tensor | None
+    down_global_scale: Tensor | None
+
+    def __init__(
+        self,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_scale: Tensor | None = None,
+        down_scale: Tensor | None = None,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        *,
+        gate_up_zero: Tensor | None = None,
+        down_zero: Tensor | None = None,
+        gate_up_global_scale: Tensor | None = None,
+        down_global_scale: Tensor | None = None,
+        format: Any = None,  # a `Format` or its name
+    ) -> None:
+        given = locals()
+        vars(self).update({field.name: given[field.name] for field in fields(self)})
+        if format is not None:
+            self._read_as(format)
+
+    def _read_as(self, asked: object) -> None:
+        if not (format := FORMATS_BY_NAME.get(str(asked).lower())):
+            raise ValueError(f"format is {asked!r}; choose one of {', '.join(FORMATS_BY_NAME)}")
+        for name in ("gate_up", "down"):
+            codes = getattr(self, name)
+            if format.packed_as and (not codes.is_floating_point() or codes.dtype == torch.float4_e2m1fn_x2):
+                vars(self)[name] = codes.contiguous().view(format.packed_as)
+        if self.format not in (INT4_FORMATS.values() if format == INT4 else [format]):
+            raise ValueError(f"format is {format}, but the weights' dtypes and shapes are those of {self.format}")
 
     def tensors(self) -> dict[str, Tensor]:
         parts = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -72,12 +106,10 @@ class ExpertWeights:
         shapes |= {f"{name}_bias": (shape.projections * shape.rows,) for name, shape in matrices.items()}
         if extra := [name for name in parts if name not in shapes]:
             raise ValueError(f"{format} weights take no {extra[0]}; pass the quantised values or drop it")
+        for name, shape in matrices.items():
+            parts |= named_parts(name, format.broadcast(self.matrix(name), shape))
         for name, part in parts.items():
-            wanted = (experts, *shapes[name])
-            # One scale for each row may come without its last axis.
-            if part.shape != wanted and not (
-                format == FP8_CHANNEL and name.endswith("scale") and (*part.shape, 1) == wanted
-            ):
+            if part.shape != (wanted := (experts, *shapes[name])):
                 raise ValueError(
                     f"{name} has shape {list(part.shape)}; this rank's {experts} {format} experts with "
                     f"hidden_size {hidden} and intermediate_size {intermediate} need {list(wanted)}"

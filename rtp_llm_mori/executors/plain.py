@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.formats import FORMATS_BY_NAME, Matrix
+from rtp_llm_mori.spec.activation import ACTIVATION_KINDS
 from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
@@ -26,6 +27,7 @@ class TorchExperts(Executor):
 
     name = "torch"
     formats = tuple(FORMATS_BY_NAME.values())
+    activations = ACTIVATION_KINDS
     capturable = False
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:

@@ -21,6 +21,8 @@ class Matrix(NamedTuple):
 
     values: Tensor
     scale: Tensor | None = None
+    zero: Tensor | None = None  # INT4's zero points
+    global_scale: Tensor | None = None  # NVFP4's, one for each projection
 
 
 def expert_shapes(hidden: int, intermediate: int, gated: bool = True) -> dict[str, MatrixShape]:
@@ -39,6 +41,11 @@ class Format(ABC):
     tolerance: float  # of a row's relative error, where activations are not quantised
     aiconfigurator_name: str | None = field(default=None, kw_only=True)  # in that planner's tables, if it has one
     quantized: ClassVar[bool] = True
+    packed_as: ClassVar[torch.dtype | None] = None  # the integers that hold its codes, if several share one
+
+    @property
+    def packed(self) -> bool:
+        return self.packed_as is not None
 
     def __str__(self) -> str:
         return self.name
@@ -50,6 +57,10 @@ class Format(ABC):
     @abstractmethod
     def shapes(self, shape: MatrixShape) -> dict[str, tuple[int, ...]]:
         """Of one expert's tensors, by their field in `Matrix`. Raises ValueError for sizes that it cannot hold."""
+
+    def broadcast(self, matrix: Matrix, shape: MatrixShape) -> Matrix:
+        """Several experts' matrix, with any scales that came in a shorter form spelled out as `shapes` has them."""
+        return matrix
 
     def validate(self, name: str, matrix: Matrix) -> Matrix:
         """Several experts' matrix as executors take it. Raises ValueError if it is damaged."""

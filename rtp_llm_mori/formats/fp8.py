@@ -20,8 +20,8 @@ class Fp8(Format):
 
     def matches(self, gate_up: Matrix, down: Matrix) -> bool:
         # With one row for each projection, a block is a row too, and only `down` can tell.
-        values, scale = down if down.values.shape[2:] == (1,) else gate_up
-        per_channel = scale is not None and scale.shape[1:2] == values.shape[1:2]
+        values, scale, *_ = down if down.values.shape[2:] == (1,) else gate_up
+        per_channel = scale is not None and (scale.dim() < 3 or scale.shape[1:2] == values.shape[1:2])
         return gate_up.values.dtype in FP8_DTYPES and per_channel == self.per_channel
 
     def shapes(self, shape: MatrixShape) -> dict[str, tuple[int, ...]]:
@@ -32,15 +32,23 @@ class Fp8(Format):
             "scale": (projections * rows, 1) if self.per_channel else blocks,
         }
 
+    def broadcast(self, matrix: Matrix, shape: MatrixShape) -> Matrix:
+        """One scale for a tensor is one for each of its rows."""
+        scale, rows = cast(Tensor, matrix.scale), shape.projections * shape.rows
+        if self.per_channel and scale.dim() and scale.shape[1:] in ((), (1,), (shape.projections,), (rows,)):
+            scale = scale[:, None] if scale.dim() == 1 else scale
+            scale = scale.repeat_interleave(rows // scale.shape[1], 1).unsqueeze(2)
+        return Matrix(matrix.values, scale)
+
     def validate(self, name: str, matrix: Matrix) -> Matrix:
         values, scale = matrix.values, cast(Tensor, matrix.scale)
         if any(expert.isnan().any() for expert in values):
             raise ValueError(f"{name} holds NaN; the checkpoint is damaged or in the other FP8 encoding")
         scale = require_finite(f"{name}_scale", scale.float() if scale.is_floating_point() else scale)
-        return Matrix(values, scale.unsqueeze(2) if self.per_channel and scale.dim() == 2 else scale)
+        return Matrix(values, scale)
 
     def dequantize(self, matrix: Matrix, projections: int, dtype: torch.dtype) -> Tensor:
-        codes, scale = (cast(Tensor, part).unflatten(0, (projections, -1)) for part in matrix)
+        codes, scale = (cast(Tensor, part).unflatten(0, (projections, -1)) for part in matrix[:2])
         return dequantize_fp8(codes, scale).flatten(0, 1).to(dtype)
 
     def random(self, shape: MatrixShape, generator: torch.Generator) -> Matrix:

@@ -16,6 +16,8 @@ _E2M1_MAX_EXPONENT = 2
 
 
 class Mxfp4(Format):
+    packed_as = torch.uint8
+
     def matches(self, gate_up: Matrix, down: Matrix) -> bool:
         return gate_up.values.dtype == torch.uint8
 
@@ -80,9 +82,13 @@ def quantize_mxfp4(values: Tensor, *, clip: bool = True) -> tuple[Tensor, Tensor
 
 def dequantize_mxfp4(codes: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Exact, for bfloat16 and wider."""
-    pairs = _value_pairs(codes.device, dtype).index_select(0, codes.flatten().int()).view(dtype)
     factors = scale.view(torch.float8_e8m0fnu).to(dtype)
-    return pairs.view(*scale.shape, MX_BLOCK_SIZE).mul_(factors.unsqueeze(-1)).flatten(-2)
+    return decode_e2m1(codes, dtype).view(*scale.shape, MX_BLOCK_SIZE).mul_(factors.unsqueeze(-1)).flatten(-2)
+
+
+def decode_e2m1(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """All the bytes' values, flat."""
+    return _value_pairs(codes.device, dtype).index_select(0, codes.flatten().int()).view(dtype)
 
 
 @cache

@@ -42,6 +42,7 @@ def _take_over(module: Any, dtype: torch.dtype) -> None:
     for part, suffix in product(("gate_up", "down"), ("", "_bias") if module.has_bias else ("",)):
         stored.tensors[part + suffix, None] = _as_stored(module, f"{part}_proj{suffix}")
     module.moe = factory.create(stored.read(factory.local_experts, dtype, device))
+    module.moe.warmup()
     module.moe_factory = factory
 
     for parameter in dict(module.named_parameters(recurse=False)):

@@ -1,7 +1,7 @@
 """`from_pretrained`: a Transformers model whose experts are sharded over the ranks."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -39,12 +39,14 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     quantize: str | None = None,
     group: Group = None,
+    before_weights: Callable[[Any], object] | None = None,
     **fields: Any,
 ) -> Any:
     """Load a model from a folder or the Hub. Every rank of `group` calls this, and reads only its own experts.
 
     `device` defaults to the current GPU, or else the CPU. `quantize="mxfp4"` quantises the experts as they
-    are read. The other keywords are `MoeConfig` fields. The factory is `model.moe_factory`.
+    are read. `before_weights` is given the model on the meta device; what it raises on one rank stops all,
+    before any weight is read. The other keywords are `MoeConfig` fields. The factory is `model.moe_factory`.
     """
     with _preparing_together(group, fields):
         options, device = MoeConfig.from_env(**fields), _device(device)
@@ -58,6 +60,8 @@ def from_pretrained(
             )
         config = _configure(options, fields, model_fields(modules), model.config.dtype, quant_config)
         _check_quantization(quantize, quant_config, config, device)
+        if before_weights:
+            before_weights(model)
 
     with ExitStack() as on_failure:
         factory = on_failure.enter_context(FusedMoeFactory(config, group))
@@ -153,6 +157,10 @@ def _load_weights(
         except ValueError as error:
             raise ValueError(f"{layer.path}: {error}") from None
         del weights  # an executor that repacks them has its own copy
+        bar.set_postfix_str("compiling kernels")
+        with with_heartbeat(coordinator, f"compiling {layer.path}"):
+            factory.layers[-1].warmup()
+        bar.set_postfix_str("")
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:

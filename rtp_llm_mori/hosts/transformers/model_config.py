@@ -75,6 +75,8 @@ def _gate_fields(module: Any) -> dict[str, Any]:
     expected = theirs(gate, up)
     for kind in next(option for option in MoeConfig.options() if option.name == "activation").choices:
         fields = {"activation": kind, "swiglu_limit": 0.0 if limit == math.inf else limit, "swiglu_alpha": alpha}
+        if not Activation.of(MoeConfig(**fields)).gated:
+            continue
         ours = Activation.of(MoeConfig(**fields))(torch.cat([gate, up], -1))
         if ((ours - expected).abs() <= 1e-5 * (expected.abs() + up.abs().clamp(max=limit))).all():
             return fields

@@ -19,7 +19,7 @@ from rtp_llm_mori.weights import ExpertWeights
 
 def pack(case: LayerSpec, weights: ExpertWeights, name: str, decode: Decode, sizes: Sizes) -> PackedMatrix:
     """Repack the matrix "gate_up" or "down", as checkpoints store it."""
-    (values, scale), bias = weights.matrix(name), getattr(weights, f"{name}_bias")
+    (values, scale, *_), bias = weights.matrix(name), getattr(weights, f"{name}_bias")
     projections = case.matrix_shapes[name].projections
     rows = projections * sizes.inner if name == "gate_up" else sizes.outputs
     arrange = partial(arrange_rows, gated=projections == 2, rows=rows)
