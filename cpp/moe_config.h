@@ -27,6 +27,7 @@ namespace rtp_llm_mori {
     "dtype of the tokens; auto is that of the weights, or bfloat16 if they are quantised")                 \
   X(bool, fp4_activations, false, kModel, Any(), "the MXFP4 checkpoint was made for MXFP4 activations")    \
   X(int64_t, tp_size, 1, kModel, Range(1, 1 << 14), "consecutive ranks that hold the same tokens")         \
+  X(bool, partial_sums, false, kModel, Any(), "all ranks hold the same tokens, and the host adds them up") \
   X(bool, use_mori_ep, false, kRuntime, Any(), "carry tokens between ranks with MoRI")                     \
   X(bool, fake_balance_expert, false, kRuntime, Any(),                                                     \
     "route evenly, for benchmarks; makes the output meaningless")                                          \

@@ -26,6 +26,7 @@ class MoeConfig:
     activation_dtype: str
     fp4_activations: bool
     tp_size: int
+    partial_sums: bool
     use_mori_ep: bool
     fake_balance_expert: bool
     max_tokens_per_rank: int

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rtp_llm_mori.comm.checkpoint import agree_on_checkpoint as agree_on_checkpoint
     from rtp_llm_mori.comm.coordinator import ALONE as ALONE
     from rtp_llm_mori.comm.coordinator import Coordinator as Coordinator
     from rtp_llm_mori.comm.coordinator import Group as Group
@@ -44,6 +45,7 @@ _MODULES = {
     "PeerError": "utils.errors",
     "Router": "routers.base",
     "Rows": "spec.rows",
+    "agree_on_checkpoint": "comm.checkpoint",
     "build_executor": "factory",
     "from_pretrained": "hosts.transformers",
     "with_heartbeat": "comm.heartbeat",

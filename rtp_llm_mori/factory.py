@@ -11,11 +11,11 @@ import torch
 
 from rtp_llm_mori.comm.coordinator import ALONE, Coordinator, Group
 from rtp_llm_mori.comm.step import Steps
-from rtp_llm_mori.comm.tensor_parallel import Gather, TpGroup
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.formats import DENSE_FORMATS
 from rtp_llm_mori.layer.module import FusedMoe
+from rtp_llm_mori.layer.tensor_parallel import Gather, TpGroup
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.spec.activation import Activation
 from rtp_llm_mori.spec.error_flags import ErrorFlags
@@ -42,7 +42,6 @@ class FusedMoeFactory:
         self.coordinator = coordinator = Coordinator(group, config.timeout_s)
         self.placement = Placement(config.expert_num, coordinator.size, coordinator.rank)
         self.layers: list[FusedMoe] = []
-        self._steps = Steps(config, coordinator)
         self._routers: dict[tuple[object, ...], Router] = {}
         self._tp: TpGroup | None = None
         self._tp_gather = tp_gather
@@ -51,6 +50,14 @@ class FusedMoeFactory:
         _check_shape(config)
         if coordinator.size % config.tp_size:
             raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {coordinator.size}")
+        if config.partial_sums:
+            if config.tp_size not in (1, coordinator.size):
+                raise ValueError(
+                    f"tp_size is {config.tp_size}, and partial_sums needs the same tokens on all {coordinator.size} "
+                    "ranks; turn it off"
+                )
+            config.tp_size = 1  # every rank runs all the tokens, and not a slice
+        self._steps = Steps(config, coordinator)
         with coordinator.all_or_none("the libraries"):
             check_libraries(config)
         self._tuned = Tuned.read(config, coordinator)
@@ -66,6 +73,10 @@ class FusedMoeFactory:
 
     def create(self, weights: ExpertWeights) -> FusedMoe:
         """The next layer, on the weights' device."""
+        with self._steps.one_thread:
+            return self._create(weights)
+
+    def _create(self, weights: ExpertWeights) -> FusedMoe:
         index = len(self.layers)
         with self.coordinator.all_or_none(f"checking layer {index}"):
             weights = _checked(weights, self.config, self.placement)
@@ -93,7 +104,7 @@ class FusedMoeFactory:
     @contextmanager
     def step(self, num_tokens: int | None = None, *, counts: Sequence[int] | None = None) -> Iterator[Plan]:
         """Agree once for a whole forward pass. With every rank's `counts` known, nothing is exchanged."""
-        with self._steps.running(self._steps.plan_step(num_tokens, counts)) as plan:
+        with self._steps.running(self._steps.open_step(num_tokens, counts)) as plan:
             yield plan
 
     @property
@@ -110,9 +121,10 @@ class FusedMoeFactory:
 
     def drain(self) -> None:
         """Serve the other ranks' steps, each through all layers in order, until all are draining."""
-        while plan := self._steps.plan_for_others():
-            with self._steps.running(plan):
-                self.idle()
+        with self._steps.one_thread:
+            while plan := self._steps.plan_for_others():
+                with self._steps.running(plan):
+                    self.idle()
 
     def warmup(self) -> None:
         for layer in self.layers:
@@ -122,16 +134,17 @@ class FusedMoeFactory:
         """Wait for the other ranks, raise any error not yet reported, and free what the layers share."""
         if self.coordinator.ended:
             return
-        try:
-            if self.layers and (device := self.layers[0].case.hardware.device).type == "cuda":
-                torch.cuda.synchronize(device)
-            self._steps.finish()
-        except BaseException as error:
-            self._steps.abandon(error)
-            raise
-        for router in self._routers.values():
-            router.close()
-        self.coordinator.close("it was closed")
+        with self._steps.one_thread:
+            try:
+                if self.layers and (device := self.layers[0].case.hardware.device).type == "cuda":
+                    torch.cuda.synchronize(device)
+                self._steps.finish()
+            except BaseException as error:
+                self._steps.abandon(error)
+                raise
+            for router in self._routers.values():
+                router.close()
+            self.coordinator.close("it was closed")
 
     def __enter__(self) -> "FusedMoeFactory":
         return self
@@ -156,8 +169,9 @@ class FusedMoeFactory:
         key = (strategy.router, case.dtype, wire)
         if key not in self._routers:
             self._routers[key] = strategy.router(case, self.coordinator, error_flags, wire)
-        if tp_size > 1 and self._tp is None:
-            self._tp = TpGroup(self.coordinator, tp_size, device, self._tp_gather)
+        if tp_size > 1:
+            self._tp = self._tp or TpGroup(case, self.coordinator, error_flags, self._tp_gather)
+            self._tp.prepare(case)
         if self._routers[key].can_stall:
             self._steps.watch(device)
         return self._routers[key]

@@ -29,7 +29,7 @@ class Wire:
                 f"wire_format mxfp4 needs a hidden_size that is a multiple of {MX_BLOCK_SIZE}, not {hidden}"
             )
         chosen = {
-            "auto": native if case.placement.ep_size > 1 else None,
+            "auto": native if case.senders > 1 else None,
             "none": None,
             "fp8": native if native is Quantization.FP8_TOKEN else Quantization.FP8_BLOCK,
             "mxfp4": Quantization.MXFP4,

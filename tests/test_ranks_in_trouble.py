@@ -87,10 +87,10 @@ def different_layer_order():
     mine = layers[::-1] if culprit() else layers
     with pytest.raises(PeerError, match="layer 0 on rank 0/2, layer 1 on rank 1"):
         mine[0](*BATCH)
-    with factory.step(5):
-        for moe in mine:
-            moe(*BATCH)
-    with pytest.raises(PeerError, match="different order"), factory.step(5):
+    with pytest.raises(PeerError, match="this rank was in layer"), factory.step(5):
+        outs = [moe(*BATCH) for moe in mine]
+    assert all(out.isnan().all() for out in outs)
+    with pytest.raises(PeerError, match="an earlier step went wrong"), factory.step(5):
         pass
     assert is_right(layers[0](*BATCH))
     factory.close()

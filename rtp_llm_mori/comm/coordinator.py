@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from rtp_llm_mori.comm.communicator import Communicator
 from rtp_llm_mori.comm.timeout import call_with_timeout
-from rtp_llm_mori.utils.errors import PeerError, describe
+from rtp_llm_mori.utils.errors import UNEQUAL_ROUNDS, PeerError, describe
 
 _CPU = torch.device("cpu")
 _FRAME = 128  # bytes; a step's message fits, so it costs one collective
@@ -101,7 +101,7 @@ class Coordinator:
             raise
         except RuntimeError as error:
             lost = f"lost contact while {doing}"
-            silence = f"{lost}: a rank died, or was silent for timeout_s ({self.timeout_s:g} s)"
+            silence = f"{lost}: a rank died, or was silent for timeout_s ({self.timeout_s:g} s). {UNEQUAL_ROUNDS}"
             earlier = self._publish_abort_reason(silence)
             self.close(f"{lost}: {earlier}" if earlier else silence)
             raise PeerError(self.ended) from error

@@ -9,6 +9,7 @@ import torch
 
 from rtp_llm_mori.comm.communicator import is_capturing
 from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.comm.one_thread import OneThread
 from rtp_llm_mori.comm.watchdog import Watchdog
 from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.spec.error_flags import ErrorFlags
@@ -24,6 +25,8 @@ class Steps:
 
     def __init__(self, config: MoeConfig, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._alone = coordinator.size == 1 or config.partial_sums  # no rank waits for this one during a step
+        self.one_thread = OneThread()  # for whatever runs rounds or talks to other ranks
         self.plan: Plan | None = None  # of the open step
         self._error_flags: ErrorFlags | None = None  # these two need the device, which the first layer brings
         self.watchdog: Watchdog | None = None
@@ -51,16 +54,24 @@ class Steps:
     def agree(self, topic: str, num_tokens: int, refusal: Exception | None = None) -> Plan:
         """The plan for what the ranks hold. One rank's refusal makes them all raise."""
         self._check_can_open()
-        if self._coordinator.size == 1 and not refusal:
+        if self._alone:
+            if refusal:
+                raise refusal
             return make_plan((num_tokens,), self._chunk_size)
-        if self._coordinator.size > 1 and is_capturing():
+        if is_capturing():
             raise RuntimeError(
                 "ranks cannot agree inside a graph; open `with factory.step(num_tokens) as plan:` around "
                 "the capture and around each replay, and key graphs by the plan"
             )
         return self._plan_for(self._exchange(topic, num_tokens, refusal))
 
-    def plan_step(self, num_tokens: int | None, counts: Sequence[int] | None) -> Plan:
+    def open_step(self, num_tokens: int | None, counts: Sequence[int] | None) -> Plan:
+        """The plan to give to `running`. From now on no other thread can open a step."""
+        with self.one_thread:
+            self.plan = self._plan_step(num_tokens, counts)
+            return self.plan
+
+    def _plan_step(self, num_tokens: int | None, counts: Sequence[int] | None) -> Plan:
         if counts is None:
             if _is_count(num_tokens):
                 return self.agree(_STEP, int(num_tokens))
@@ -79,6 +90,8 @@ class Steps:
     def plan_for_others(self) -> Plan | None:
         """The next step of a rank that has no more work, or None once no rank has any."""
         self._check_can_open()
+        if self._alone:
+            return None
         counts = self._exchange(_STEP, None, None)
         return None if set(counts) == {None} else self._plan_for(counts)
 
@@ -95,19 +108,20 @@ class Steps:
             self._abort_if_distributed(error)  # nobody knows which calls it skipped, so its peers cannot be kept moving
             raise
         finally:
-            refusal, self._refusal, self.plan = self._refusal, None, None
-            calls, self._calls = self._calls, []
+            with self.one_thread.lock:  # another thread's call in this step ends first
+                refusal, self._refusal, self.plan = self._refusal, None, None
+                calls, self._calls = self._calls, []
             if watchdog:
                 watchdog.end_step()
         self._order = hash((self._order, *calls)) if calls and self._order is not None else None
         if error_found := refusal or self._device_error():
-            if self._coordinator.size > 1:
+            if not self._alone:
                 self._pending_error = PeerError(f"an earlier step went wrong: {describe(error_found)}")
             raise error_found
 
     def enter_layer(self, index: int, refusal: Exception | None) -> None:
         self._coordinator.check_open()
-        if refusal and self._coordinator.size == 1:
+        if refusal and self._alone:
             raise refusal
         self._refusal = self._refusal or refusal
         self._calls.append(index)
@@ -127,7 +141,7 @@ class Steps:
 
     def fail_round(self, error: BaseException) -> None:
         """A round may be half done, so the next would meet its leftovers, even if the host catches the error."""
-        if self._coordinator.size > 1 or self.watchdog:
+        if not self._alone or self.watchdog:
             self.abandon(error)
 
     def abandon(self, error: BaseException) -> None:
@@ -137,13 +151,13 @@ class Steps:
 
     def _abort_if_distributed(self, error: BaseException) -> None:
         """A rank without peers can carry on after any error."""
-        if self._coordinator.size > 1:
+        if not self._alone:
             self.abandon(error)
 
     def _check_can_open(self) -> None:
         self._coordinator.check_open()
         if self.plan is not None:
-            raise RuntimeError("a step is already open; steps do not nest")
+            raise RuntimeError("a step is already open, in this thread or another; steps do not nest or overlap")
 
     def _exchange(self, topic: str, num_tokens: int | None, refusal: Exception | None) -> list[int | None]:
         mine, error = (num_tokens, self._plans, self._order), refusal or self._pending_error
@@ -157,12 +171,20 @@ class Steps:
 
     def _plan_for(self, held: Sequence[int | None]) -> Plan:
         counts, tp_size = [count or 0 for count in held], self._tp_size
+        if self._config.partial_sums:
+            if len(set(counts)) > 1:
+                raise ValueError(f"ranks hold {counts} tokens; with partial_sums, all must hold the same ones")
+            return make_plan((counts[0],), self._chunk_size)
         if any(count != counts[rank - rank % tp_size] for rank, count in enumerate(counts)):
             raise ValueError(f"ranks hold {counts} tokens; with tp_size {tp_size}, each group must hold the same ones")
         return make_plan(tuple(cdiv(count, tp_size) for count in counts), self._chunk_size)
 
     def _device_error(self) -> Exception | None:
-        message = self._error_flags and self._error_flags.take()
+        if not self._error_flags:
+            return None
+        message = self._error_flags.take()
+        if mismatch := self._error_flags.take_mismatch():  # the cause of whatever else was reported
+            return PeerError(mismatch)
         return ValueError(message) if message else None
 
 

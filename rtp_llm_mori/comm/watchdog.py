@@ -8,6 +8,7 @@ import time
 import torch
 
 from rtp_llm_mori.comm.timeout import synchronize
+from rtp_llm_mori.utils.errors import UNEQUAL_ROUNDS
 
 _log = logging.getLogger(__name__)
 
@@ -72,5 +73,5 @@ class Watchdog:
             return "a kernel still waits for a lost rank, so nothing can be cleaned up."
         return (
             f"step {step} has stalled for timeout_s ({self._timeout_s:g} s), with layer {self._layer} the last one "
-            "launched. Another rank has died or stopped, and a dispatch or combine is still waiting for it."
+            f"launched. Another rank has died or stopped, and a round is still waiting for it. {UNEQUAL_ROUNDS}."
         )

@@ -20,6 +20,7 @@ class Executor(nn.Module, Tunable, ABC):
     # It is not even asked about the others. A new format is never added here, so no executor claims it unawares.
     formats: ClassVar[tuple[Format, ...]] = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL)
     capturable: ClassVar[bool] = True  # whether `run` can be captured in a graph
+    writes_float32: ClassVar[bool] = False  # whether `run` also takes a float32 `out` for float16 tokens
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
         nn.Module.__init__(self)

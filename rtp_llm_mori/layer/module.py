@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from rtp_llm_mori.comm.step import Steps
-from rtp_llm_mori.comm.tensor_parallel import TpGroup
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.layer.chunks import run_chunks
 from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert
+from rtp_llm_mori.layer.tensor_parallel import TpGroup
 from rtp_llm_mori.routers.base import Router
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.plan import Plan
 from rtp_llm_mori.spec.rows import ID_DTYPES, Rows
+from rtp_llm_mori.spec.tag import REFUSED, Tag
 from rtp_llm_mori.strategy.select import Strategy
 
 
@@ -66,11 +67,14 @@ class FusedMoe(nn.Module):
         self.case = case = executor.case
         self._steps, self._tp, self._inputs = steps, tp, InputCheck(case)
         config, placement, device = case.config, case.placement, case.hardware.device
-        self._tp_size = config.tp_size
+        self._tp_size, self._roll_call, self._out_dtype = config.tp_size, router.roll_call, case.out_dtype
+        with torch.inference_mode(False):  # it goes into every round's tag, and changes in place when experts move
+            self.placement_version = torch.zeros(1, dtype=torch.int32, device=device)
         self._gpu = device.index if device.type == "cuda" else -1
         self.fake_balance = None
         if config.fake_balance_expert:
-            dp_rank, dp_size = placement.rank // config.tp_size, placement.ep_size // config.tp_size
+            holders = placement.ep_size if config.partial_sums else config.tp_size  # of the same tokens
+            dp_rank, dp_size = placement.rank // holders, placement.ep_size // holders
             balance = FakeBalanceExpert(config.expert_num, config.moe_k, dp_rank, dp_size, placement.ep_size)
             self.fake_balance = balance.to(device)
         self._key = _new_key(config, index)
@@ -79,17 +83,18 @@ class FusedMoe(nn.Module):
     def forward(self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """[T, H], [T, K], [T, K] -> [T, H]: each token's weighted sum over its experts."""
         if torch.compiler.is_compiling():
-            return _fused_moe(hidden_states, topk_weights, topk_ids, self._key)
+            return _fused_moe(hidden_states, topk_weights, topk_ids, self._key, self._out_dtype)
         refusal = self._inputs.refusal(hidden_states, topk_weights, topk_ids)
         if not refusal and torch.is_grad_enabled() and (hidden_states.requires_grad or topk_weights.requires_grad):
             # The operator has no backward, so training fails instead of losing these gradients.
-            return _fused_moe(hidden_states, topk_weights, topk_ids, self._key)
+            return _fused_moe(hidden_states, topk_weights, topk_ids, self._key, self._out_dtype)
         steps = self._steps
-        if steps.plan is not None:
-            return self._in_step(steps.plan, hidden_states, topk_weights, topk_ids, refusal)
-        plan = steps.agree(f"layer {self.index}", 0 if refusal else hidden_states.shape[0], refusal)
-        with steps.running(plan):
-            return self._in_step(plan, hidden_states, topk_weights, topk_ids, None)
+        with steps.one_thread:
+            if steps.plan is not None:
+                return self._in_step(steps.plan, hidden_states, topk_weights, topk_ids, refusal)
+            plan = steps.agree(f"layer {self.index}", 0 if refusal else hidden_states.shape[0], refusal)
+            with steps.running(plan):
+                return self._in_step(plan, hidden_states, topk_weights, topk_ids, None)
 
     def idle(self) -> None:
         """Serve the other ranks' tokens without sending any."""
@@ -98,7 +103,7 @@ class FusedMoe(nn.Module):
     def warmup(self) -> None:
         """Compile every kernel that any batch could need. It involves no other rank."""
         self._steps.check_open()
-        with torch.cuda.device(self._gpu):
+        with self._steps.one_thread, torch.cuda.device(self._gpu):
             if self.strategy.wire:
                 self.strategy.wire.warmup()
             if self.case.placement.local:
@@ -114,22 +119,24 @@ class FusedMoe(nn.Module):
         self._steps.enter_layer(self.index, refusal)
         try:
             with torch.cuda.device(self._gpu):
-                out = self._compute(plan, *(self._no_tokens() if refusal else (x, weights, ids)))
+                out = self._compute(plan, bool(refusal), *(self._no_tokens() if refusal else (x, weights, ids)))
         except BaseException as error:
             self._steps.fail_round(error)
             raise
         return torch.full_like(x, torch.nan) if refusal and isinstance(x, Tensor) and x.is_floating_point() else out
 
-    def _compute(self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def _compute(self, plan: Plan, refused: bool, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         if self.fake_balance is not None:
             ids, weights = torch.empty_like(ids), torch.empty_like(weights)
             self.fake_balance(ids, weights)
         if weights.dtype != torch.float32 and weights.dtype != x.dtype:
             weights = weights.float()
-        run = partial(run_chunks, self.router, self.executor, self.strategy.wire, plan)
+        tag = Tag(self.index, plan.tokens_per_rank, self.placement_version)
+        run = partial(run_chunks, self.router, self._roll_call, self.executor, self.strategy.wire, plan, tag)
         if self._tp is not None:
-            return self._tp.share_out(run, plan, Rows(x, weights, ids))
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+            held = REFUSED if refused else x.shape[0]
+            return self._tp.share_out(run, plan, tag._replace(held=held), Rows(x, weights, ids))
+        out = torch.empty_like(x, dtype=self._out_dtype, memory_format=torch.contiguous_format)
         run(Rows(x, weights, ids), out)
         return out
 
@@ -167,10 +174,10 @@ def _new_key(config: MoeConfig, index: int) -> str:
 
 
 @torch.library.custom_op("rtp_llm_mori::fused_moe", mutates_args=())
-def _fused_moe(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: str) -> Tensor:
+def _fused_moe(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     return _layers[key].forward(hidden_states.detach(), topk_weights.detach(), topk_ids)
 
 
 @_fused_moe.register_fake
-def _(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: str) -> Tensor:
-    return hidden_states.new_empty(hidden_states.shape)
+def _(hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return hidden_states.new_empty(hidden_states.shape, dtype=dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.routers.roll_call import RollCall
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
@@ -19,7 +20,7 @@ class Handle:
     """One round in flight. Its tensors may be the router's buffers, so they are dead once combined."""
 
     rows: Rows  # what arrived
-    results: Tensor  # [R, H], for the executor to fill
+    results: Tensor  # [R, H] in `case.sum_dtype` or `case.dtype`, for the executor to fill
     out: Tensor  # [T, H], for `combine` to fill
 
 
@@ -30,6 +31,8 @@ class Router(Tunable, ABC):
     # A boolean option. While that is on only its routers are chosen, and while it is off they must be named.
     asked_for_by: ClassVar[str | None] = None
     can_stall = False  # whether a lost rank leaves it waiting where no exception can reach
+    # Whether it sends `TaggedRows.tag` with the rows and checks it on arrival. If not, each round has a roll call.
+    checks_tags: ClassVar[bool] = False
 
     def __init__(
         self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags, wire: Quantization | None
@@ -37,6 +40,9 @@ class Router(Tunable, ABC):
         """Collective: all ranks build their routers together."""
         super().__init__()
         self.case, self.coordinator, self.error_flags = case, coordinator, error_flags
+        self.roll_call = None if self.checks_tags or coordinator.size == 1 else RollCall(case, coordinator, error_flags)
+        if self.roll_call and self.roll_call.on_gpu:
+            self.can_stall = True
 
     @classmethod
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The router for a single rank."""
+"""The router for a rank that runs only its own tokens."""
 
 from torch import Tensor
 
@@ -11,10 +11,11 @@ class LocalRouter(Router):
     """Moves nothing: the executor reads the caller's tokens and writes the caller's output."""
 
     name = "local"
+    checks_tags = True  # no row comes from elsewhere
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
-        ranks = case.placement.ep_size
+        ranks = case.senders
         return f"It serves one rank, and there are {ranks}." if ranks > 1 else None
 
     def dispatch(self, tokens: Rows, size: int, out: Tensor) -> Handle:

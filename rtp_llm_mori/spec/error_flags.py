@@ -3,6 +3,18 @@
 from enum import IntEnum
 
 import torch
+from torch import Tensor
+
+from rtp_llm_mori.spec.tag import TAG_WORDS
+
+# For each word of a tag.
+_MISMATCHES = (
+    "this rank was in layer {mine} and another in layer {theirs}; all must call the same layers in the same order",
+    "this rank's plan has room for {mine} tokens a rank and another's for {theirs}; "
+    "give every rank the same counts, and replay a graph only under the plan it was captured with",
+    "this rank's experts are in placement {mine} and another's in placement {theirs}; all must rebalance together",
+    "this rank held {mine} tokens and another of its tensor-parallel group {theirs}; they must hold the same ones",
+)
 
 
 class ErrorFlag(IntEnum):
@@ -19,6 +31,9 @@ class ErrorFlags:
     def __init__(self, device: torch.device, expert_num: int) -> None:
         self.flags = torch.zeros(len(ErrorFlag), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self._seen = self.flags.numpy().data  # reading a memoryview is far quicker than reading a tensor
+        # For each word of a tag: 0, or this rank's value in the upper half and another rank's in the lower.
+        self.mismatches = torch.zeros(TAG_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._mismatched = self.mismatches.numpy().data
         self._messages = {
             ErrorFlag.BAD_ID: f"topk_ids held an id past the last expert, {expert_num - 1}; "
             f"ids must be below expert_num ({expert_num}), or negative for an empty slot",
@@ -28,6 +43,24 @@ class ErrorFlags:
 
     def report(self, flag: ErrorFlag) -> None:
         self._seen[flag] = 1
+
+    def compare(self, mine: Tensor, tags: Tensor) -> Tensor:
+        """Which rows of `tags` differ from `mine`, on the CPU. What differs is reported."""
+        differ = tags != mine
+        for row, word in differ.nonzero().tolist():
+            self._mismatched[word] = int(mine[word]) << 32 | int(tags[row, word]) & 0xFFFFFFFF
+        return differ.any(1)
+
+    def take_mismatch(self) -> str | None:
+        """How this rank has been out of step with another since the last call, if it has."""
+        if not any(self._mismatched):
+            return None
+        found = []
+        for word, both in enumerate(self._mismatched):
+            if both:
+                self._mismatched[word] = 0
+                found.append(_MISMATCHES[word].format(mine=both >> 32, theirs=both & 0xFFFFFFFF))
+        return f"ranks are out of step, so results are NaN: {'; and '.join(found)}"
 
     def take(self) -> str | None:
         """What has been reported since the last call, if anything."""

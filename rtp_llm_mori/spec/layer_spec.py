@@ -62,9 +62,24 @@ class LayerSpec:
         return {FP8_BLOCK.name: Quantization.FP8_BLOCK, FP8_CHANNEL.name: Quantization.FP8_TOKEN}.get(self.format.name)
 
     @property
+    def senders(self) -> int:
+        """How many ranks' tokens a round can bring to a rank."""
+        return 1 if self.config.partial_sums else self.placement.ep_size
+
+    @property
     def max_rows(self) -> int:
         """The most rows that one round can bring to a rank."""
-        return self.config.max_tokens_per_rank * self.placement.ep_size
+        return self.config.max_tokens_per_rank * self.senders
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        """Of one rank's part of a token's sum, which can overflow float16 where the whole fits."""
+        return torch.float32 if self.dtype == torch.float16 else self.dtype
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        """Of what the layer returns."""
+        return self.sum_dtype if self.config.partial_sums else self.dtype
 
     @property
     def fp8_dtype(self) -> torch.dtype:

@@ -92,6 +92,10 @@ def check_libraries(config: MoeConfig) -> None:
         if asked.lower() not in names:
             unknown = f"{source_of(config, kind)} is {asked!r}; choose one of {', '.join(names)}"
             raise ValueError("\n  ".join([unknown, *plugins(kind).failures]))
+    if config.use_mori_ep and config.partial_sums:
+        raise ValueError(
+            f"{source_of(config, 'use_mori_ep')} is on, and with partial_sums no token travels; turn one off"
+        )
     if config.use_mori_ep and (reason := why_unusable()):
         raise ValueError(f"{source_of(config, 'use_mori_ep')} is on, and MoRI cannot run here. {reason}")
 
@@ -141,6 +145,8 @@ def _allowed(case: LayerSpec) -> list[list[Candidate]]:
 
 def _router_refusal(router: type[Router], case: LayerSpec) -> str | None:
     config = case.config
+    if config.partial_sums and not issubclass(router, LocalRouter):
+        return "partial_sums is on, so no token travels."
     for option in (other.asked_for_by for other in _parts("router")):
         if option and option != router.asked_for_by and getattr(config, option):
             return f"{source_of(config, option)} asks for another router."

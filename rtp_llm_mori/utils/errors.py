@@ -1,5 +1,7 @@
 """Errors that cross ranks."""
 
+UNEQUAL_ROUNDS = "Ranks also wait so if they run unequal numbers of rounds, after a skipped layer or with other counts"
+
 
 class PeerError(RuntimeError):
     """Another rank failed, fell out of step or stopped answering."""

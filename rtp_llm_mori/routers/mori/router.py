@@ -49,6 +49,7 @@ class MoriRouter(Router):
     kernel: ClassVar[Kernel]
     asked_for_by = "use_mori_ep"
     can_stall = True
+    checks_tags = True
 
     def __init__(
         self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags, wire: Quantization | None
