@@ -1,4 +1,4 @@
-"""The two collectives that this package needs, on a connection of its own."""
+"""The few collectives that this package needs, on a connection of its own."""
 
 import ctypes
 import gc
@@ -36,6 +36,12 @@ class Communicator:
         swapped = torch.empty_like(whole)
         self._backend.alltoall_base(_bytes(swapped), _bytes(whole), [], []).wait()
         return swapped
+
+    def all_to_all_rows(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank its run of `rows`, [n, width] bytes, and return the runs that they send."""
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        self._backend.alltoall_base(arrived, rows, received, sent).wait()
+        return arrived
 
     def close(self) -> None:
         """Never waits, for a peer or for a graph."""

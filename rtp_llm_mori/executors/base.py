@@ -55,5 +55,21 @@ class Executor(nn.Module, Tunable, ABC):
         reports `ErrorFlag.OVERFLOW` and makes every row NaN.
         """
 
+    def expert_tensors(self) -> list[Tensor] | None:
+        """Views of all that it keeps for each expert, each [local experts, ...], alike on all ranks.
+
+        Overwriting row i of each with another expert's must make slot i that expert, in captured graphs too.
+        None if experts cannot move.
+        """
+        return None
+
+    def count_into(self, counts: Tensor, real_rows: Tensor) -> bool:
+        """Whether `run` will from now on add to `counts`, int64, the pairs of its first len(counts) experts.
+
+        Only rows below `real_rows`, [1] int32, count. It is asked before the first run; one that would need a
+        launch for it says no.
+        """
+        return False
+
     def warmup(self) -> None:
         """Compile whatever any later call could need, up to `case.max_rows` rows, pinned settings included."""

@@ -59,7 +59,7 @@ class ErrorFlags:
         for word, both in enumerate(self._mismatched):
             if both:
                 self._mismatched[word] = 0
-                found.append(_MISMATCHES[word].format(mine=both >> 32, theirs=both & 0xFFFFFFFF))
+                found.append(_MISMATCHES[word].format(mine=both >> 32 & 0xFFFFFFFF, theirs=both & 0xFFFFFFFF))
         return f"ranks are out of step, so results are NaN: {'; and '.join(found)}"
 
     def take(self) -> str | None:
