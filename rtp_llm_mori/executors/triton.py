@@ -13,12 +13,12 @@ from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, FP16, FP32, MXFP4, Quantization
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
 from rtp_llm_mori.kernels.gemm import heuristics
-from rtp_llm_mori.kernels.gemm.repack import Sizes
+from rtp_llm_mori.kernels.gemm.repack import TALLEST_TILE, Sizes, result_dtype
 from rtp_llm_mori.kernels.runtime.arch import target_of
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.plan import bucket
-from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.spec.rows import ID_DTYPES, Rows
 from rtp_llm_mori.weights import ExpertWeights
 
 
@@ -40,6 +40,7 @@ def _interpreted() -> bool:
 
 class TritonExperts(Executor):
     name = "triton"
+    writes_float32 = True
     formats = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL)
 
     @classmethod
@@ -69,12 +70,10 @@ class TritonExperts(Executor):
     def scratch_bytes(cls, case: LayerSpec) -> int:
         """Room for every slot, since any of them may be local: its routes, its inner row and its result."""
         sizes = _sizes(case)
-        a_row = case.config.moe_k * (9 + 2 * sizes.inner + 2 * sizes.outputs)
+        a_row, a_slot = 0, 17 + 2 * sizes.inner + result_dtype(case).itemsize * sizes.outputs
         if cls.input_quantization(case):
-            a_row += sizes.inputs + case.config.moe_k * (
-                sizes.inner + (sizes.inputs + sizes.inner) // FP8_BLOCK_SIZE * 4
-            )
-        return case.max_rows * a_row
+            a_row, a_slot = sizes.inputs, a_slot + sizes.inner + (sizes.inputs + sizes.inner) // FP8_BLOCK_SIZE * 4
+        return case.max_rows * (a_row + case.config.moe_k * a_slot)
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
         from rtp_llm_mori.kernels.fused_moe import FusedMoeKernels  # these import Triton
@@ -98,6 +97,18 @@ class TritonExperts(Executor):
         chosen = self.settings(expected_pairs)
         self.kernels(rows, out, expected_pairs, chosen["gate_up"], chosen["down"])
 
+    def count_into(self, counts: Tensor, real_rows: Tensor) -> bool:
+        self.kernels.count_into(counts, real_rows)
+        return True
+
+    def expert_tensors(self) -> list[Tensor]:
+        experts = len(self.case.placement.local)
+        # What does not start with the experts' axis is stacked panels, with slack after the last expert's.
+        return [
+            part if len(part) == experts else part[:-TALLEST_TILE].unflatten(0, (experts, -1))
+            for part in self.buffers()
+        ]
+
     def default_settings(self, load: int) -> dict[str, Any]:
         return {name: heuristics.choose(problem, bucket(load)) for name, problem in self.problems.items()}
 
@@ -118,7 +129,10 @@ class TritonExperts(Executor):
         large = [count for count in _buckets(case.max_rows) if case.hardware.is_amd and count * a_row >= 2**31]
         loads = {tuple(self.settings(load).values()): load for load in [*_buckets(most_pairs), *self.pins]}
         counts = {min(2**power, case.max_rows) for power in range(case.max_rows.bit_length() + 1)}
-        runs = {*product([1, *large], loads.values()), *((count, count * case.config.moe_k) for count in counts)}
+        # The sort also depends on what it does for a tile, and a GEMM on whether there was a sort.
+        sorts = {(tiles[0].descriptors, heuristics.has_shortcuts(case, *tiles)): load for tiles, load in loads.items()}
+        runs = {*product([1, min(4, case.max_rows), *large], loads.values()), *product(counts, sorts.values())}
+        runs |= {(count, count * case.config.moe_k) for count in counts}
         # The largest first, so that the others reuse its memory: torch keeps every block that it has to add.
         for count, load in sorted(runs, reverse=True):
             self._run_idle(count, load)
@@ -131,9 +145,9 @@ class TritonExperts(Executor):
         if quantization := self.input_quantization(case):
             blocks = quantization.scales_per_row(hidden)
             inputs.append((x.new_empty(x.shape, dtype=case.fp8_dtype), x.new_empty(count, blocks, dtype=torch.float32)))
-        # Ids and weights go to different kernels, so two calls cover their four combinations.
-        dtypes = ((torch.int32, torch.float32), (torch.int64, case.dtype))
-        out, counts = torch.empty_like(x), (None, x.new_zeros(1, dtype=torch.int32))
-        for (values, scale), (id_dtype, weight_dtype), live in product(inputs, dtypes, counts):
+        # Routers take float16 results as float32.
+        outs = [torch.empty_like(x, dtype=dtype) for dtype in {case.dtype, result_dtype(case)}]
+        dtypes, counts = product(ID_DTYPES, (torch.float32, case.dtype)), (None, x.new_zeros(1, dtype=torch.int32))
+        for (values, scale), (id_dtype, weight_dtype), live, out in product(inputs, dtypes, counts, outs):
             ids, weights = x.new_full(routed, -1, dtype=id_dtype), x.new_zeros(routed, dtype=weight_dtype)
             self.run(Rows(values, weights, ids, scale, live), out, load)

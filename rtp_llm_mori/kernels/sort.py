@@ -9,25 +9,26 @@ With local experts 4 and 5, the ids [[5, 9], [4, 5]] give
 
 The four lie in one int32 tensor, the routes. Program (e, s) lists expert e's pairs in segment s of
 the ids. If there are several segments, a launch before it counts the pairs in each.
+
+Over many ranks most rows have one local pair, whose result needs no sum. If asked, the sort lists each pair's
+`shortcut` as two words: its row if it is such a pair or else -1, and its weight.
 """
 
 # Triton evaluates annotations, so the tuples that its loops build cannot have any.
 # mypy: disable-error-code="assignment"
 
-from math import isqrt
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from rtp_llm_mori.kernels.quant_fp8 import Blocks, quantize_share
+from rtp_llm_mori.kernels.routes import Routes
 from rtp_llm_mori.kernels.runtime import pdl
 from rtp_llm_mori.kernels.runtime.arch import Target
 from rtp_llm_mori.kernels.runtime.launch import Launch
 from rtp_llm_mori.kernels.runtime.launch_plan import Buffer, LaunchPlan
 from rtp_llm_mori.spec.error_flags import ErrorFlag
-from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.utils.intmath import cdiv
 
 FOREIGN = tl.constexpr(-1)
@@ -90,19 +91,44 @@ def _from_table(
     return tl.sum(before), tl.sum(ours)
 
 
-@triton.jit(do_not_specialize=["ids", "count", "flags", "rows", "first", "experts", "expert_num"])
+@triton.jit
+def _add_shortcuts(
+    shortcuts: tl.tensor, routing: tl.tuple, slot: tl.tensor, wanted: tl.tensor, TOP_K: tl.constexpr
+) -> None:
+    ids, weights, first, experts = routing
+    row, pairs = slot // TOP_K, tl.zeros(slot.shape, tl.int32)
+    for other in tl.static_range(TOP_K):
+        found = tl.load(ids + row * TOP_K + other, wanted, -1)
+        pairs += ((found >= first) & (found < first + experts)).to(tl.int32)
+    tl.store(shortcuts, tl.where(pairs == 1, row, -1), wanted)
+    tl.store(shortcuts + 1, tl.load(weights + slot, wanted).to(tl.float32).to(tl.int32, bitcast=True), wanted)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "ids", "count", "flags", "weights", "rows", "first", "experts", "expert_num", "load", "real_rows", "counted"
+    ]
+)  # fmt: skip
 def sort_pairs(
     ids: tl.tensor, count: tl.tensor, routes: tl.tensor, rows: tl.tensor, first: tl.tensor, experts: tl.tensor,
-    expert_num: tl.tensor, flags: tl.tensor,
+    expert_num: tl.tensor, flags: tl.tensor, weights: tl.tensor, shortcuts: tl.tensor,
+    load: tl.tensor, real_rows: tl.tensor, counted: tl.tensor, x: tl.tensor, codes: tl.tensor, scales: tl.tensor,
     TOP_K: tl.constexpr, BINS: tl.constexpr, THREADS: tl.constexpr, ITEMS: tl.constexpr, PDL: tl.constexpr,
-    SEGMENTED: tl.constexpr,
+    SEGMENTED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Given `x`, further programs quantise it meanwhile, which saves a launch."""
     pdl.wait(PDL)
     pdl.release(PDL)
     expert, segment, slots = tl.program_id(0), tl.program_id(1), rows * TOP_K
     counts, progress, sources, positions, table = sections(routes, slots, BINS)
     live, overflow = live_rows(count, rows)
+    if x is not None and expert > experts:
+        program = (expert - experts - 1) * tl.num_programs(1) + segment
+        programs = (tl.num_programs(0) - experts - 1) * tl.num_programs(1)
+        quantize_share((x, codes, scales), rows, live, program, programs, WIDTH, BLOCK, BLOCKS)
+        return
     live *= TOP_K
+    real = 0 if load is None else tl.minimum(tl.load(real_rows), rows) * TOP_K
     if SEGMENTED and (segment > 0) & (segment * (THREADS * ITEMS) >= live):
         return
     lane = segment * (THREADS * ITEMS) + tl.arange(0, THREADS)
@@ -123,11 +149,12 @@ def sort_pairs(
         tl.store(flags + OVERFLOW, 1, overflow)
     else:
         # Each thread keeps a bit for each of its items, so that only one running sum crosses threads.
-        mine, lower = hits, hits
+        mine, lower, used = hits, hits, hits
         for item in tl.static_range(ITEMS):
             hit = (found[item] == first + expert).to(tl.int32)
             hits |= hit << item
             mine += hit
+            used += hit & (lane + item * THREADS < real)
             lower += ((found[item] >= first) & (found[item] < first + expert)).to(tl.int32)
         if SEGMENTED:
             start, total = _from_table(table, expert, segment, tl.cdiv(live, THREADS * ITEMS) * BINS, BINS)
@@ -142,41 +169,46 @@ def sort_pairs(
             slot = lane + exponent * THREADS
             tl.store(sources + position + turn, slot // TOP_K, hits != 0)
             tl.store(positions + slot, position + turn, hits != 0)
+            if shortcuts is not None:
+                _add_shortcuts(
+                    shortcuts + 2 * (position + turn), (ids, weights, first, experts), slot, hits != 0, TOP_K
+                )
             hits ^= lowest
+        if load is not None:
+            tl.atomic_add(load + expert, tl.sum(used).to(tl.int64), expert < counted, sem="relaxed")
 
 
-class Routes(NamedTuple):
-    """The sort's result, and what later launches need to know of it."""
-
-    buffer: Buffer
-    count: Buffer | None  # of live rows
-    top_k: int
-    slots: int  # the most pairs that there can be
-    experts: int
-    bins: int
-    pairs: int  # about how many are live and local
-    rows: int  # and how many rows
-
-    def tiles(self, tokens: int) -> int:
-        """How many tiles of this many tokens are likely at most. A few pairs may well be a standard deviation more."""
-        return min(self.pairs + isqrt(self.pairs) + 1, self.experts + self.pairs // tokens, self.slots)
+class Quantize(NamedTuple):
+    x: Buffer
+    codes: Buffer
+    scales: Buffer
+    blocks: Blocks
 
 
-def add(
-    plan: LaunchPlan, target: Target, placement: Placement, ids: Buffer, count: Buffer | None, pairs: int, flags: Tensor
-) -> Routes:
-    """Sort [R, K] global ids."""
-    (rows, top_k), experts = ids.shape, len(placement.local)
-    slots, bins = rows * top_k, max(target.warp_size, triton.next_power_of_2(experts))
-    threads, items = next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)
-    segments, options = cdiv(slots, threads * items), dict(target.options)
-    routes = plan.scratch(1, bins * (3 + segments) + 2 * slots, torch.int32)
-    args = (ids, count, routes, plan.rows, placement.local.start, experts)
-    constants = (top_k, bins, threads, items, target.hopper)
+def add(plan: LaunchPlan, target: Target, routes: Routes, quantize: Quantize | None = None) -> None:
+    """Fill the routes' buffer and any shortcuts, and quantise the live rows if asked."""
+    (threads, items), options = _segment(routes.slots), dict(target.options)
+    segments, placement = cdiv(routes.slots, threads * items), routes.placement
+    args = (routes.ids, routes.live_rows, routes.buffer, plan.rows, placement.local.start, routes.experts)
+    constants = (routes.top_k, routes.bins, threads, items, target.hopper)
     if segments > 1:
         launch = Launch(count_segments, constants, num_warps=1024 // target.warp_size, **options)
         plan.add(launch, (segments, 1, 1), *args)
-    launch = Launch(sort_pairs, (*constants, segments > 1), num_warps=threads // target.warp_size, **options)
-    plan.add(launch, (experts + 1, segments, 1), *args, placement.expert_num, flags)
-    pairs = max(1, min(pairs, slots))
-    return Routes(routes, count, top_k, slots, experts, bins, pairs, min(rows, pairs))
+    programs, tensors, shape = routes.experts + 1, (None, None, None), (0, 0, 0)
+    if quantize:
+        *tensors, blocks = quantize
+        shape = (*blocks, blocks.per_program(threads * (8 if routes.slots <= 256 else 32)))
+        programs += cdiv(blocks.programs(routes.rows, shape[2]), segments)
+    launch = Launch(sort_pairs, (*constants, segments > 1, *shape), num_warps=threads // target.warp_size, **options)
+    shortcuts = (routes.shortcuts and routes.weights, routes.shortcuts)
+    extras = (placement.expert_num, routes.flags, *shortcuts, *routes.counter, *tensors)
+    plan.add(launch, (programs, segments, 1), *args, *extras)
+
+
+def buffer_words(slots: int, bins: int) -> int:
+    threads, items = _segment(slots)
+    return bins * (3 + cdiv(slots, threads * items)) + 2 * slots
+
+
+def _segment(slots: int) -> tuple[int, int]:
+    return next((size for size in SEGMENTS if slots <= size[0] * size[1]), LONG_SEGMENT)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
+from rtp_llm_mori.kernels.gemm.repack import inner_dtype, result_dtype
 from rtp_llm_mori.measure.reference import Arithmetic, expert_sum
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
@@ -24,11 +25,11 @@ class KernelArithmetic(Arithmetic):
         return self._through_fp8(x, self._quantization.block_size(x.shape[1])) if self._quantization else x
 
     def inner(self, values: Tensor) -> Tensor:
-        stored = values.to(self._case.dtype)
+        stored = values.to(inner_dtype(self._case))
         return self._through_fp8(stored, FP8_BLOCK_SIZE) if self._quantization else stored
 
     def result(self, values: Tensor) -> Tensor:
-        return values.to(self._case.dtype)
+        return values.to(result_dtype(self._case))
 
     def _through_fp8(self, x: Tensor, block: int) -> Tensor:
         """The kernels multiply by reciprocals. Dividing would tip a few codes, and move a row by 2e-2."""

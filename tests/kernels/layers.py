@@ -73,11 +73,17 @@ class Layer:
     def sorting(self, tensors):
         """A launch plan for ids, their count and any other tensors that starts with the sort, and its routes."""
         from rtp_llm_mori.kernels import sort
+        from rtp_llm_mori.kernels.routes import Counter, Routes
         from rtp_llm_mori.kernels.runtime.launch_plan import LaunchPlan
 
         plan, target = LaunchPlan(len(tensors[0]), tensors), target_of(self.case.hardware.arch)
-        ids, count = plan.arguments[:2]
-        return plan, sort.add(plan, target, self.case.placement, ids, count, len(tensors[0]), self.error_flags.flags)
+        (ids, count), bins = plan.arguments[:2], target.warp_size
+        buffer = plan.scratch(1, sort.buffer_words(tensors[0].numel(), bins), torch.int32)
+        routes = Routes(
+            ids, None, count, self.case.placement, self.error_flags.flags, bins, len(tensors[0]), Counter(), buffer
+        )
+        sort.add(plan, target, routes)
+        return plan, routes
 
     def error(self, out, x, weights, ids):
         return row_error(out, reference(self.config, self.weights, x, weights, ids, self.local.start))

@@ -1,11 +1,14 @@
 """A script's later calls, which skip Triton. No kernel is compiled."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.kernels.layers import needs_triton
+from tests.kernels.layers import CPU, Layer, needs_triton
+from tests.kernels.offline import compile_instead_of_launching
+from tests.ranks import run_ranks
 
 pytestmark = needs_triton
 
@@ -39,3 +42,21 @@ def test_each_call_launches_with_its_own_tensors_scratch_rows_and_stream(launche
             (4, 5, 6, *head, start + 256, tensors[2].data_ptr()),
         ]
         assert second.data_ptr() == start + 256 and len(scratch) >= 256 + 1600
+
+
+def with_a_compile_hook():
+    compile_instead_of_launching("sm_90")
+    import triton
+
+    described = []
+    # It returns true, so that nothing is compiled.
+    triton.knobs.runtime.jit_cache_hook = lambda compile, **_: described.append(compile["specialization_data"]) or True
+    layer = Layer(CPU, "mxfp4", arch="sm_90")
+    layer(*layer.random.batch(5))
+    return [json.loads(text) for text in described]
+
+
+def test_a_host_may_install_a_compile_hook():
+    (launches,) = run_ranks(1, with_a_compile_hook)
+    gemms = [launch for launch in launches if launch["name"].endswith("grouped_gemm")]
+    assert [launch["constant_vals"][-1]["block_k"] >= 64 for launch in gemms] == [True, True]

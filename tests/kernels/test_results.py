@@ -1,12 +1,14 @@
 """The executor's contract, in Triton's interpreter and on a GPU."""
 
 from dataclasses import asdict, replace
+from unittest import mock
 
 import pytest
 import torch
 
 from rtp_llm_mori.formats import fp8
 from rtp_llm_mori.kernels.gemm.heuristics import Tile
+from rtp_llm_mori.spec.rows import Rows
 from tests.kernels.layers import FORMATS, Layer, anywhere, in_interpreter, needs_triton
 from tests.ranks import needs_amd_interpreter
 
@@ -47,12 +49,12 @@ def test_every_activation(run):
 
 
 def one_hot_expert(device):
-    """More tiles than a group and than the grid, a last one of each width, and two bands."""
+    """More tiles than a group and than the grid, a last one of each width, and two M splits."""
     layer = Layer(device, "bf16", hidden_size=16, intermediate_size=64, expert_num=4, moe_k=1)
-    ids = torch.tensor([0] * 1030 + [1] * 20 + [3] * 50, device=device)[torch.randperm(1100), None]
+    ids = torch.tensor([0] * 1030 + [1] * 20 + [2] * 40 + [3] * 50, device=device)[torch.randperm(1140), None]
     x, weights, _ = layer.random.batch(len(ids))
     gate_up, down = (
-        Tile(64, 64, 64, 4, 2, tail_sizes=3),
+        Tile(64, 64, 64, 4, 2, tail_sizes=4),
         Tile(128, 64, 64, 4, 2, tail_sizes=2, m_splits=2, swap_ab=False),
     )
     layer.executor.pin(8, {"gate_up": asdict(gate_up), "down": asdict(down)})
@@ -120,7 +122,7 @@ def test_a_bad_id_or_a_nan_spoils_its_own_row_and_a_bad_count_all(run, format):
 
 
 def one_bucket(device):
-    """These sizes share a script, which is written for the largest."""
+    """These sizes share a launch plan, which is written for the largest."""
     layer = Layer(device, "fp8_block", ep_size=2)
     for rows in (18, 20, 17):
         layer.check(rows, pairs=30)
@@ -181,3 +183,105 @@ def fnuz_weights(device):
 @anywhere
 def test_fnuz_weights_in_several_blocks(run):
     run(fnuz_weights)
+
+
+def unsorted_rows(device, format):
+    """One or two rows take no sort, and get the bits that they get among others."""
+    layer = Layer(device, format, ep_size=22, bias=True, expert_num=66, moe_k=4, hidden_size=160)
+    x, weights, _ = layer.random.batch(3)
+    ids = torch.tensor([[65, 0, 65, 63], [63, 64 - 2**32, 1, 64], [0, 1, 62, -1]], device=device)
+    among_others = layer(x, weights, ids, pairs=4)
+    assert layer.error(among_others, x, weights, ids) < layer.limit
+    for rows in (slice(0, 1), slice(0, 2), slice(1, 3), slice(2, 3)):
+        assert torch.equal(layer(x[rows], weights[rows], ids[rows], pairs=4), among_others[rows])
+    x, weights, ids = x[:2], weights[:2], ids[:2].clamp(min=-1)
+    assert torch.equal(layer(x, weights, ids.int(), pairs=4), among_others[:2])
+    assert layer(x, weights, ids, count=3).isnan().all() and "more rows" in layer.error_flags.take()
+    ids[1, 0] = 2**32 + 63
+    assert torch.equal(layer(x, weights, ids, count=1, pairs=4)[0], among_others[0]) and not layer.error_flags.take()
+    out = layer(x, weights, ids, pairs=4)
+    assert torch.equal(out[0], among_others[0]) and out[1].isnan().all() and "past the last" in layer.error_flags.take()
+
+
+@anywhere
+@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
+def test_a_token_or_two_without_a_sort(run, format):
+    run(unsorted_rows, format)
+
+
+def lone_pairs(device):
+    layer = Layer(device, "bf16", ep_size=4, bias=True, expert_num=8, hidden_size=80, intermediate_size=64)
+    x, weights, ids = layer.random.batch(60)
+    ids[:4] = torch.tensor([[7, 0, 1], [6, 6, 0], [7, 99, 0], [0, 1, 2]])
+    layer.executor.pin(50, dict.fromkeys(("gate_up", "down"), asdict(Tile(128, 64, 64, 4, 2))))
+    direct = layer(x, weights, ids, count=55, pairs=50)
+    with mock.patch("rtp_llm_mori.kernels.fused_moe.has_shortcuts", lambda *_: False):
+        summed = layer(x, weights, ids, count=55, pairs=49)
+    assert direct[2].isnan().all() and direct[55:].isnan().all()
+    assert torch.equal(direct.nan_to_num(7), summed.nan_to_num(7))
+    assert layer.error(direct[3:55], x[3:55], weights[3:55], ids[3:55]) < layer.limit
+    assert layer(x, weights, ids, count=61, pairs=50).isnan().all()
+
+
+@anywhere
+def test_a_rows_only_local_pair_goes_straight_to_the_output_with_the_same_bits(run):
+    run(lone_pairs)
+
+
+def counting(device):
+    layer = Layer(device, "bf16", ep_size=12, expert_num=48, hidden_size=16, intermediate_size=16)
+    load, expected = torch.zeros(5, dtype=torch.int64, device=device), torch.zeros(4, dtype=torch.int64, device=device)
+    real_rows = torch.zeros(1, dtype=torch.int32, device=device)
+    assert layer.executor.count_into(load[1:4], real_rows)
+    for rows, real, live in ((2, 2**31 - 1, 2), (2, 1, 2), (2, 0, 2), (50, 41, 50), (50, 2**31 - 1, 30), (50, 0, 50)):
+        x, weights, ids = layer.random.batch(rows)
+        ids[:2] = torch.tensor([[44, 47, 44], [46, 0, 45]])
+        real_rows.fill_(real)
+        layer(x, weights, ids, count=live)
+        local = ids[: min(real, live)].flatten() - 44
+        expected += local[local >= 0].bincount(minlength=4)
+        assert load.tolist() == [0, *expected[:3].tolist(), 0]
+
+
+@anywhere
+def test_real_rows_are_counted_in_a_launch_that_is_made_anyway(run):
+    run(counting)
+
+
+def moved_experts(device, format):
+    layer = Layer(device, format, bias=True, expert_num=2, moe_k=1, hidden_size=32, intermediate_size=32)
+    x, weights, _ = layer.random.batch(4)
+    ids = torch.tensor([[0], [1], [1], [0]], device=device)
+    before = layer(x, weights, ids)
+    for part in layer.executor.expert_tensors():
+        part.copy_(torch.stack([part[1], part[0]]))
+    assert torch.equal(layer(x, weights, 1 - ids), before)
+
+
+@anywhere
+@pytest.mark.parametrize("format", ["bf16", "mxfp4", "fp8_block", "fp8_channel"])
+def test_packed_experts_can_be_swapped_in_place(run, format):
+    run(moved_experts, format)
+
+
+def large_float16(device):
+    """Gate and up are `size`, and each down weight is `down`, so that an expert gives 32 * size^2 * down."""
+    for dtype, size, down in ((torch.float16, 16, 16), (torch.float8_e4m3fn, 320, 2**-6)):
+
+        def constant(weights, dtype=dtype, size=size, down=down):
+            values = {"gate_up": size * torch.eye(32)[0].expand(1, 64, 32), "down": torch.full((1, 32, 32), down)}
+            parts = {name: torch.ones_like(part) for name, part in weights.tensors().items()}
+            return replace(weights, **parts | {name: part.to(device, dtype) for name, part in values.items()})
+
+        shape = {"hidden_size": 32, "intermediate_size": 32, "expert_num": 1, "moe_k": 1, "activation_dtype": "float16"}
+        layer = Layer(device, "fp16" if dtype == torch.float16 else "fp8_block", edit=constant, **shape)
+        x, ids = torch.eye(1, 32, device=device).half(), torch.zeros(1, 1, dtype=torch.int32, device=device)
+        weights, unweighted = torch.full((1, 1), 0.125, device=device), 32 * size**2 * down
+        assert layer(x, weights, ids).float().unique().tolist() == [unweighted / 8]
+        layer.executor.run(Rows(x, weights * 16, ids), wide := torch.empty(1, 32, device=device), 1)
+        assert torch.allclose(wide, torch.tensor(2.0 * unweighted), rtol=1e-3)
+
+
+@anywhere
+def test_a_float16_answer_that_fits_is_not_lost_on_the_way(run):
+    run(large_float16)

@@ -1,48 +1,17 @@
 """Choosing a GEMM's tile from the matrix, the load and the architecture. Hopper's come from timings on an H200."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+
+import torch
 
 from rtp_llm_mori.formats import MXFP4, Format
 from rtp_llm_mori.formats.fp8 import Fp8
+from rtp_llm_mori.kernels.gemm.portable_tiles import portable_tiles
 from rtp_llm_mori.kernels.gemm.repack import TALLEST_TILE
-from rtp_llm_mori.kernels.runtime.arch import Decode, Target
-
-
-@dataclass(frozen=True)
-class Tile:
-    block_m: int  # tokens
-    block_n: int  # weight rows
-    block_k: int  # inputs in a step
-    warps: int
-    stages: int  # steps whose loads are in flight
-    tail_sizes: int = 1  # with 2, an expert's last tile may be half as wide; with 3, a quarter
-    m_splits: int = 1  # the tokens are multiplied in this many parts, which shrinks FP8's temporary sums
-    swap_ab: bool = True  # the weights are the left operand, of which wgmma takes 64 rows
-    descriptors: bool = False  # load through tensor descriptors
-    persistent: bool = False  # one program an SM, which loads its next tile while it stores the last
-    registers: int = 0  # a cap, so that more programs fit an SM
-
-
-class GemmProblem(NamedTuple):
-    """One matrix on one card."""
-
-    target: Target
-    num_sms: int
-    format: Format
-    experts: int
-    n: int  # repacked weight rows
-    k: int  # padded inputs
-    panel: int
-    first: bool  # the gate/up matrix, whose rows are gathered
-
-    @property
-    def fp8(self) -> bool:
-        return isinstance(self.format, Fp8)
-
-
-TileTable = list[tuple[float, Tile]]  # tiles from the narrowest up, each with the most pairs an expert that it suits
+from rtp_llm_mori.kernels.gemm.tile import GemmProblem, Tile, TileTable
+from rtp_llm_mori.kernels.runtime.arch import Target
+from rtp_llm_mori.spec.layer_spec import LayerSpec
 
 
 def choose(problem: GemmProblem, pairs: int) -> Tile:
@@ -77,9 +46,18 @@ def has_handoff(target: Target, format: Format, pairs: int, gate_up: Tile, down:
     return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
 
 
+def has_shortcuts(case: LayerSpec, *tiles: Tile) -> bool:
+    """Whether the down GEMM writes a row's only local pair straight to the output."""
+    config = case.config
+    many_lone_pairs = config.moe_k < min(2 * case.placement.ep_size, 17)
+    # The longer epilogue costs a short FP8 mainloop more than the sum saves.
+    is_long = not isinstance(case.format, Fp8) or config.intermediate_size >= 2048
+    return many_lone_pairs and is_long and min(tile.block_m for tile in tiles) >= 128 and case.dtype == torch.bfloat16
+
+
 def _tile_table(problem: GemmProblem, rows: float) -> TileTable:
     if not problem.target.hopper:
-        return _portable(problem)
+        return portable_tiles(problem)
     if problem.format == MXFP4:
         return _hopper_mxfp4(problem, rows)
     return _hopper_fp8(problem, rows) if problem.fp8 else _hopper_dense(problem, rows)
@@ -115,35 +93,20 @@ def _hopper_fp8(problem: GemmProblem, rows: float) -> TileTable:
 
 def _hopper_mxfp4(problem: GemmProblem, rows: float) -> TileTable:
     """Decoding is bound by instructions, and one warp issues few: the fewer the rows, the fewer each gets."""
-    wide = (math.inf, Tile(128, 128, 128, 8, 3, tail_sizes=3, registers=128))
+    wide = (math.inf, Tile(128, 128, 128, 8, 3, tail_sizes=4, registers=128))
     if rows < 192 and problem.k > 4096:
         return [(5, Tile(8, 16, 512, 1, 5 if rows < 64 else 3)), (96, Tile(32, 64, 256, 4, 3, tail_sizes=2)), wide]
     few = Tile(8, 16, 256, 1, 4) if rows < 48 else Tile(8, 32, 256, 2, 4)
+    is_even = problem.k % 256 == 0
+    if not is_even and rows < (200 if problem.first else 100):
+        few = Tile(8, 32, 128, 2, 5)
     return [
-        (2 if rows < (400 if problem.first or problem.k < 1024 else 700) else 0, few),
+        (2 if rows < (700 if is_even and not problem.first and problem.k >= 1024 else 400) else 0, few),
         (2 if rows > 512 else 0, Tile(8, 64, 128, 2, 3)),  # more of these fit an SM than of the next
         (5, Tile(16, 64, 128, 2, 3, tail_sizes=2)),
         (24, Tile(32, 128, 128, 4, 3, tail_sizes=2, registers=128)),
         (112, Tile(64, 128, 128, 4, 3, tail_sizes=3, registers=168)),
         wide,
-    ]
-
-
-def _portable(problem: GemmProblem) -> TileTable:
-    """For AMD, from the compiled code's registers and LDS. They also fit other NVIDIA cards."""
-    if problem.format == MXFP4:
-        # Each warp decodes 16 rows or more of its own, so that decoded weights stay in its registers.
-        return [
-            (8, Tile(16, 64, 256, 4, 2)),
-            (24, Tile(32, 128, 128, 4, 2, tail_sizes=2)),
-            (96 if problem.target.decode is Decode.NATIVE else math.inf, Tile(64, 256, 128, 4, 2, tail_sizes=2)),
-            (math.inf, Tile(128, 256, 64, 8, 2)),
-        ]
-    # With the tokens on the left, a lane holds sums of few tokens, and so needs few of their FP8 scales.
-    return [
-        (8, Tile(16, 64, 128, 4, 2, swap_ab=False)),
-        (48, Tile(64, 128, 64, 4, 2, tail_sizes=2, swap_ab=False)),
-        (math.inf, Tile(128, 128 if problem.fp8 else 256, 64, 8, 2, swap_ab=False)),
     ]
 
 
@@ -164,9 +127,9 @@ def refusal(problem: GemmProblem, tile: Tile) -> str | None:
     target, mxfp4 = problem.target, problem.format == MXFP4
     if not all(size > 0 and not size & (size - 1) for size in (tile.block_m, tile.block_n, tile.block_k, tile.warps)):
         return "block_m, block_n, block_k and warps must be powers of two"
-    if not (tile.warps <= 8 and 2 <= tile.stages <= 8 and 1 <= tile.tail_sizes <= 3 and 1 <= tile.m_splits <= 2):
-        return "warps must be at most 8, stages 2 to 8, tail_sizes 1 to 3 and m_splits 1 or 2"
-    narrowest = tile.block_m // max(2 ** (tile.tail_sizes - 1), tile.m_splits)
+    if not (tile.warps <= 8 and 2 <= tile.stages <= 8 and 1 <= tile.tail_sizes <= 5 and 1 <= tile.m_splits <= 2):
+        return "warps must be at most 8, stages 2 to 8, tail_sizes 1 to 5 and m_splits 1 or 2"
+    narrowest = tile.block_m // max((1, 2, 4, 4, 8)[tile.tail_sizes - 1], tile.m_splits)
     broken = {
         "its narrowest tail must be 16 tokens, or 8 on Hopper with under 4 warps": (
             narrowest < (8 if target.hopper and tile.warps < 4 else 16)
@@ -212,7 +175,7 @@ def candidates(problem: GemmProblem, pairs: int) -> list[Tile]:
             replace(seed, warps=seed.warps // 2),
             replace(seed, block_m=seed.block_m * 2),
             replace(seed, block_m=seed.block_m // 2),
-            replace(seed, tail_sizes=seed.tail_sizes % 3 + 1),
+            replace(seed, tail_sizes=seed.tail_sizes % 4 + 1),
             replace(seed, block_n=seed.block_n * 2, warps=seed.warps * 2),
             replace(seed, block_n=seed.block_n // 2, warps=seed.warps // 2),
             replace(seed, descriptors=not seed.descriptors),

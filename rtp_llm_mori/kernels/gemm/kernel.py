@@ -5,18 +5,21 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 import triton
 import triton.language as tl
 from triton.tools import ragged_tma
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rtp_llm_mori.kernels import sort, tile_scheduler
+from rtp_llm_mori.kernels import sort, tile_scheduler, unsorted
 from rtp_llm_mori.kernels.gemm import epilogue, mainloop
 from rtp_llm_mori.kernels.gemm.heuristics import Tile
 from rtp_llm_mori.kernels.gemm.repack import PackedMatrix
 from rtp_llm_mori.kernels.gemm.weights import load_weights
+from rtp_llm_mori.kernels.routes import Routes
 from rtp_llm_mori.kernels.runtime import pdl
 from rtp_llm_mori.kernels.runtime.arch import Target
+from rtp_llm_mori.kernels.runtime.constants import Constants
 from rtp_llm_mori.kernels.runtime.interpreter import narrow
 from rtp_llm_mori.kernels.runtime.launch import Launch
 from rtp_llm_mori.kernels.runtime.launch_plan import Buffer, LaunchPlan
@@ -27,7 +30,7 @@ XCD_RUN = tl.constexpr(8)  # consecutive tiles that go to one XCD
 
 
 @dataclass(frozen=True)
-class GemmParams:
+class GemmParams(Constants):
     """What a launch computes, and from `pitch` on what `Gemm.add` finds from its input, card and tile."""
 
     n: int  # repacked weight rows
@@ -48,6 +51,8 @@ class GemmParams:
     pdl: bool = False
     wgmma: bool = False
     x_descriptor: bool = False
+    top_k: int = 0  # these two only where there was no sort
+    experts: int = 0
 
     @property
     def panels(self) -> int:
@@ -61,24 +66,28 @@ class GemmParams:
 
 @triton.jit
 def _tile(operands: tl.tuple, place: tl.tuple, BLOCK_M: tl.constexpr, PARAMS: tl.constexpr, TILE: tl.constexpr) -> None:
-    x, x_scale, w, w_scale, row_scale, bias, out, routes, steps, handoff = operands
+    x, x_scale, w, w_scale, row_scale, bias, out, routes, shortcuts, final, steps, handoff = operands
     expert, pairs, first, rows, block = place
-    SPLIT_M: tl.constexpr = min(BLOCK_M, TILE.block_m // TILE.m_splits)
-    SPLITS: tl.constexpr = BLOCK_M // SPLIT_M
+    # A tile of three quarters is a half and a quarter.
+    SPLIT_M: tl.constexpr = min(BLOCK_M if BLOCK_M % 3 else BLOCK_M // 3 * 2, TILE.block_m // TILE.m_splits)
+    SPLITS: tl.constexpr = (BLOCK_M + SPLIT_M - 1) // SPLIT_M
     BLOCK_N: tl.constexpr = TILE.block_n
     # If it does not know the steps, ptxas may run wgmmas one by one. If it does, AMD's compiler unrolls and spills.
     steps = (PARAMS.k + TILE.block_k - 1) // TILE.block_k if PARAMS.pdl else steps
-    _, progress, sources, _, _ = sort.sections(routes, 0, PARAMS.bins)
+    if routes is not None:
+        _, progress, sources, _, _ = sort.sections(routes, 0, PARAMS.bins)
     output = block * BLOCK_N
     origins, lives, accs = (), (), ()
     for split in tl.static_range(SPLITS):
-        token = split * SPLIT_M + tl.arange(0, SPLIT_M)
-        origin = tl.load(sources + first + token, token < rows, 0) if PARAMS.gathered else first + token
+        token = split * SPLIT_M + tl.arange(0, min(SPLIT_M, BLOCK_M - split * SPLIT_M))
+        origin = first + token
+        if PARAMS.gathered:
+            origin = origin // PARAMS.top_k if routes is None else tl.load(sources + origin, token < rows, 0)
         origins += (origin.to(tl.int64),)
         lives += (token < rows,)
-        accs += (tl.zeros((BLOCK_N, SPLIT_M) if TILE.swap_ab else (SPLIT_M, BLOCK_N), tl.float32),)
+        accs += (tl.zeros((BLOCK_N, token.shape[0]) if TILE.swap_ab else (token.shape[0], BLOCK_N), tl.float32),)
     if PARAMS.pdl and not PARAMS.gathered and not TILE.persistent:
-        if PARAMS.activation is None and handoff > 0:  # FP8's inner values are stored twice
+        if PARAMS.activation is None and routes is not None and handoff > 0:  # FP8's inner values are stored twice
             pdl.wait_for(progress + expert, pairs.to(tl.int64) * (PARAMS.k if x_scale is None else 2 * PARAMS.k))
         else:
             pdl.wait(True)
@@ -102,29 +111,56 @@ def _tile(operands: tl.tuple, place: tl.tuple, BLOCK_M: tl.constexpr, PARAMS: tl
                 weights, exponents = load_weights(w, w_scale, expert, output, step, PARAMS, TILE)
             scale = exponents if x_scale is None else mainloop.scale_of(scales, split, TILE)
             updated += (mainloop.multiply(accs[split], values, weights, scale, PARAMS, TILE),)
-        accs = updated
+        accs = mainloop.settle(updated, PARAMS)
 
     COLUMNS: tl.constexpr = BLOCK_N // 2 if PARAMS.gated else BLOCK_N
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # A small batch's results stay in the L2 cache until the sum lets them go.
     KEPT: tl.constexpr = "evict_last" if PARAMS.activation is None and TILE.block_m <= 64 else ""
     for split in tl.static_range(SPLITS):
+        token = split * SPLIT_M + tl.arange(0, lives[split].shape[0])[:, None]
+        live = token < rows
+        if shortcuts is not None:
+            shortcut = tl.load(shortcuts.to(tl.pointer_type(tl.int64)) + first + token, live, -1)
         acc = accs[split].T if TILE.swap_ab else accs[split]
         result = narrow(epilogue.finish(acc, row_scale, bias, expert, output, PARAMS), out.dtype.element_ty)
-        token = split * SPLIT_M + tl.arange(0, SPLIT_M)[:, None]
-        wanted = token < rows if PARAMS.width % COLUMNS == 0 else (token < rows) & (column < PARAMS.width)
+        wanted = live if PARAMS.width % COLUMNS == 0 else live & (column < PARAMS.width)
+        if shortcuts is not None:
+            row, weight = shortcut.to(tl.int32), (shortcut >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+            weighted = narrow(weight * result.to(tl.float32), final.dtype.element_ty)
+            tl.store(final + (row.to(tl.int64) * PARAMS.width + column), weighted, wanted & (row >= 0))
+            wanted &= row < 0
         pointers = out + first.to(tl.int64) * PARAMS.width + (token * PARAMS.width + column)
         tl.store(pointers, result, wanted, eviction_policy=KEPT)
-    if PARAMS.pdl and PARAMS.activation is not None and not TILE.persistent and handoff > 0:
+    if PARAMS.pdl and PARAMS.activation is not None and not TILE.persistent and routes is not None and handoff > 0:
         pdl.report(progress + expert, tl.minimum(rows, BLOCK_M) * tl.minimum(PARAMS.width - block * COLUMNS, COLUMNS))
 
 
-@triton.jit(do_not_specialize=["steps", "handoff"], do_not_specialize_on_alignment=["x_scale"])
+@triton.jit
+def _locate(index: tl.tensor, routes: tl.tensor, batch: tl.tuple, PARAMS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    BLOCKS: tl.constexpr = (PARAMS.n + TILE.block_n - 1) // TILE.block_n
+    if routes is None:
+        return unsorted.locate(index, batch, BLOCKS, PARAMS)
+    else:
+        counts = tile_scheduler.load_counts(routes, PARAMS.bins, PARAMS.warp_size)
+        return tile_scheduler.locate(index, counts, TILE.block_m, BLOCKS)
+
+
+@triton.jit(
+    do_not_specialize=["ids", "id_words", "count", "rows", "first", "steps", "handoff"],
+    do_not_specialize_on_alignment=["x_scale"],
+)
 def grouped_gemm(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, routes: tl.tensor, steps: tl.tensor, handoff: tl.tensor, PARAMS: tl.constexpr, TILE: tl.constexpr,
+    out: tl.tensor, routes: tl.tensor,
+    ids: tl.tensor, id_words: tl.tensor, count: tl.tensor, rows: tl.tensor, first: tl.tensor,
+    shortcuts: tl.tensor, final: tl.tensor, steps: tl.tensor, handoff: tl.tensor,
+    PARAMS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out[sorted pair] = its input @ w[its expert].T. With `handoff`, kernels wait for each other expert by expert."""
+    """out[pair] = its input @ w[its expert].T, but that a pair with a shortcut goes weighted to its row of `final`.
+
+    With `handoff`, kernels wait for each other expert by expert.
+    """
     # Right after the sort there is nothing to do before waiting, and a flattened loop would move loads above a wait.
     pdl.wait(PARAMS.pdl and (PARAMS.gathered or TILE.persistent))
     pdl.release(PARAMS.pdl)
@@ -133,9 +169,10 @@ def grouped_gemm(
     if PARAMS.num_xcds > 1:  # programs are dealt to the XCDs in turn
         turn = program % (PARAMS.num_xcds * XCD_RUN)
         program += turn % PARAMS.num_xcds * XCD_RUN + turn // PARAMS.num_xcds - turn
-    counts = tile_scheduler.load_counts(routes, PARAMS.bins, PARAMS.warp_size)
-    tiles, place = tile_scheduler.locate(program, counts, TILE.block_m, BLOCKS)
-    operands = (x, x_scale, w, w_scale, row_scale, bias, out, routes, steps, handoff)
+    batch = (ids, id_words, count, rows, first)
+    tiles, place = _locate(program, routes, batch, PARAMS, TILE)
+    counts = tile_scheduler.load_counts(routes, PARAMS.bins, PARAMS.warp_size) if TILE.persistent else ()
+    operands = (x, x_scale, w, w_scale, row_scale, bias, out, routes, shortcuts, final, steps, handoff)
     # Hoisting the epilogue's addresses out of this loop would spill registers. Pipelining it, which Triton does
     # if a tile has only one step, would move loads above the wait.
     FLAT: tl.constexpr = TILE.persistent
@@ -145,16 +182,19 @@ def grouped_gemm(
         if FLAT:
             place = tile_scheduler.locate(index, counts, TILE.block_m, BLOCKS)[1]
         elif index != program:  # a rare second tile is not worth the registers that would keep the counts
-            place = tile_scheduler.locate(
-                index, tile_scheduler.load_counts(routes, PARAMS.bins, PARAMS.warp_size), TILE.block_m, BLOCKS
-            )[1]
+            place = _locate(index, routes, batch, PARAMS, TILE)[1]
         # An expert's last tile is only as wide as it has to be.
-        if TILE.tail_sizes == 1 or place[3] > TILE.block_m // 2:
+        QUARTER: tl.constexpr = TILE.block_m // 4
+        if TILE.tail_sizes == 1 or place[3] > (3 if TILE.tail_sizes >= 4 else 2) * QUARTER:
             _tile(operands, place, TILE.block_m, PARAMS, TILE)
-        elif TILE.tail_sizes == 2 or place[3] > TILE.block_m // 4:
-            _tile(operands, place, TILE.block_m // 2, PARAMS, TILE)
+        elif TILE.tail_sizes >= 4 and place[3] > 2 * QUARTER:
+            _tile(operands, place, 3 * QUARTER, PARAMS, TILE)
+        elif TILE.tail_sizes == 2 or place[3] > QUARTER:
+            _tile(operands, place, 2 * QUARTER, PARAMS, TILE)
+        elif TILE.tail_sizes < 5 or place[3] > QUARTER // 2:
+            _tile(operands, place, QUARTER, PARAMS, TILE)
         else:
-            _tile(operands, place, TILE.block_m // 4, PARAMS, TILE)
+            _tile(operands, place, QUARTER // 2, PARAMS, TILE)
     pdl.finish(PARAMS.pdl)
 
 
@@ -163,19 +203,21 @@ class Gemm:
 
     def __init__(self, case: LayerSpec, target: Target, params: GemmParams, matrix: PackedMatrix) -> None:
         self.params, self._target, self._matrix, self._num_sms = params, target, matrix, case.hardware.num_sms
+        self._all_rows = matrix.values.new_full((1,), 2**31 - 1, dtype=torch.int32)
 
     def add(
         self,
         plan: LaunchPlan,
         tile: Tile,
-        routes: sort.Routes,
+        routes: Routes,
         x: Buffer,
         x_scale: Buffer | None,
         out: Buffer,
         gathered: bool,
         handoff: bool,
+        final: Buffer | None = None,
     ) -> None:
-        """Write as many rows of `out` as there are local pairs."""
+        """Write a row of `out` for each local pair, or of `final` for one with a shortcut."""
         target, (values, *scales_and_bias) = self._target, self._matrix
         params = replace(
             self.params,
@@ -187,6 +229,8 @@ class Gemm:
             pdl=target.hopper,
             wgmma=target.hopper and tile.warps >= 4,
             x_descriptor=tile.descriptors and not gathered and tile.tail_sizes <= tile.m_splits,
+            top_k=0 if routes.buffer else routes.top_k,
+            experts=0 if routes.buffer else routes.experts,
         )
         options = dict(target.options, num_warps=tile.warps, num_stages=tile.stages)
         if tile.registers:
@@ -196,9 +240,19 @@ class Gemm:
         weights = TensorDescriptor.from_tensor(values, [tile.block_n, tile.block_k]) if tile.descriptors else values
         launch, grid = Launch(grouped_gemm, (params, tile), **options), (self._programs(tile, routes), 1, 1)
         scalars = (cdiv(params.k, tile.block_k), int(handoff))
-        plan.add(launch, grid, source, x_scale, weights, *scales_and_bias, out, routes.buffer, *scalars)
+        shortcuts = (routes.shortcuts, final) if final and routes.shortcuts else (None, None)
+        operands = (source, x_scale, weights, *scales_and_bias, out, routes.buffer)
+        plan.add(launch, grid, *operands, *self._batch(plan, routes), *shortcuts, *scalars)
 
-    def _programs(self, tile: Tile, routes: sort.Routes) -> int:
+    def _batch(self, plan: LaunchPlan, routes: Routes) -> tuple[object, ...]:
+        """What a GEMM routes by where there was no sort. No dtype or None in it may vary, or it would compile again."""
+        if routes.buffer:
+            return (None,) * 5
+        words = routes.ids.dtype.itemsize // 4
+        ids = replace(routes.ids, dtype=torch.int32, pitch=words * routes.ids.pitch)
+        return ids, words, routes.live_rows or self._all_rows, plan.rows, routes.placement.local.start
+
+    def _programs(self, tile: Tile, routes: Routes) -> int:
         """One for each tile that is likely, so that the hardware balances them. They loop if there are more."""
         tiles, num_xcds = routes.tiles(tile.block_m) * cdiv(self.params.n, tile.block_n), self._target.num_xcds
         tiles = min(tiles, self._num_sms) if tile.persistent else tiles

@@ -81,8 +81,20 @@ def multiply(
             acc = tl.fma(terms[0], terms[1], terms[2])
     else:
         acc = dot(a, b, acc)
-    if PARAMS.decode is not None and PARAMS.wgmma:
-        # Using the sums makes the step wait for them. Otherwise the next one decodes into registers
-        # that wgmma may still be reading, which now and then gives wrong sums (triton-lang/triton#9433).
-        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=True, pack=1)
     return acc
+
+
+@triton.jit
+def settle(accs: tl.tuple, PARAMS: tl.constexpr) -> tl.tuple:
+    """Using the sums makes a step wait for them.
+
+    Otherwise the next one decodes into registers that wgmma may still be reading, which now and then gives wrong
+    sums (triton-lang/triton#9433).
+    """
+    settled = ()
+    for split in tl.static_range(len(accs)):
+        acc = accs[split]
+        if PARAMS.decode is not None and PARAMS.wgmma:
+            acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=True, pack=1)
+        settled += (acc,)
+    return settled

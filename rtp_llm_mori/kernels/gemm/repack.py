@@ -8,12 +8,14 @@ a gate and its up value in the same thread's registers.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rtp_llm_mori.formats import MXFP4, Format
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
 from rtp_llm_mori.kernels.runtime.arch import Decode
+from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.utils.intmath import round_up
 
 RUN = 8  # gate rows, then as many up rows
@@ -33,6 +35,16 @@ class Sizes(NamedTuple):
         wide = isinstance(format, Fp8) or (format == MXFP4 and decode is Decode.FP8)
         panel = FP8_BLOCK_SIZE if wide else 64
         return cls(panel, round_up(hidden, panel), round_up(intermediate, panel), round_up(hidden, 2 * RUN))
+
+
+def inner_dtype(case: LayerSpec) -> torch.dtype:
+    """Of the values between the GEMMs. FP8 codes have a scale, so what they are made from must not overflow."""
+    return torch.bfloat16 if isinstance(case.format, Fp8) else case.dtype
+
+
+def result_dtype(case: LayerSpec) -> torch.dtype:
+    """Of one expert's result, which may pass float16's range until it is weighted and summed."""
+    return torch.float32 if case.dtype == torch.float16 else case.dtype
 
 
 Arrange = Callable[[Tensor], Tensor]  # `arrange_rows` for one matrix

@@ -33,7 +33,7 @@ def truncate(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 to the nearest `dtype`, ties to even."""
-    if INTERPRETED:
+    if INTERPRETED and dtype != tl.float32:
         dropped: tl.constexpr = 23 - dtype.fp_mantissa_width
         bits = x.to(tl.uint32, bitcast=True)
         bits = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped << dropped

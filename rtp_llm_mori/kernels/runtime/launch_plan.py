@@ -102,7 +102,8 @@ class LaunchPlan:
     def _first_call(self, tensors: Sequence[Any], scratch: Tensor) -> None:
         def for_triton(arg: Any) -> Any:
             if isinstance(arg, Buffer) and INTERPRETED:
-                return tensors[arg.index - 2] if arg in self.arguments else self.view(arg, scratch)
+                is_argument = arg.index - 2 < len(tensors)
+                return tensors[arg.index - 2].view(-1).view(arg.dtype) if is_argument else self.view(arg, scratch)
             return self._values[arg.index] if type(arg) is Variable else arg
 
         replays: list[Replay] = []
