@@ -35,11 +35,13 @@ def every_mxfp4(weights):
 
 
 def mxfp4_codes(device, decode, arch="cpu"):
+    from rtp_llm_mori.kernels.runtime.interpreter import INTERPRETED
+
     shape = {"hidden_size": 256, "intermediate_size": INNER, "expert_num": 1, "moe_k": 1}
     layer = Layer(device, "mxfp4", arch=arch, decode=decode, edit=every_mxfp4, **shape)
     exact, checked = dense(layer.weights, "down", 0), torch.tensor(False, device=device)
     # The interpreter's `dot_scaled` takes its activations through float16.
-    far = 2.0**10 if decode is Decode.NATIVE and device.type == "cpu" else 2.0**120
+    far = 2.0**10 if decode is Decode.NATIVE and INTERPRETED else 2.0**120
     # On Hopper the first tile goes through mma.sync and the second through wgmma.
     for tile in (Tile(32, 64, 128, 2, 2), Tile(128, 128, 128, 4, 2)):
         for activation in (1 / far, 1.0, far):
