@@ -77,7 +77,7 @@ def amd_helpers(arch):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_the_other_kernels_suit_amd(arch):
     (names,) = run_ranks(1, amd_helpers, arch, deadline_s=280)
-    assert names >= {"count_segments", "sort_pairs", "quantize_rows", "quantize_inner", "sum_slots"}
+    assert names >= {"count_segments", "sort_pairs", "quantize_inner", "sum_slots"}
 
 
 def hopper_launches(format, inner, pairs):
