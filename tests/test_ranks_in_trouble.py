@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import FusedMoeFactory, MoeConfig, PeerError
+from rtp_llm_mori import FusedMoeFactory, MoeConfig, PeerError, with_heartbeat
 from tests.ranks import run_ranks, try_ranks
 from tests.reference import random_batch, random_weights, reference, row_error, shard
 
@@ -152,6 +152,18 @@ def one_rank_closes_early():
         factory.close() if culprit() else moe(*BATCH)
 
 
+def a_slow_block_within_another():
+    factory, moe = build()
+    factory.coordinator.timeout_s = 0.1  # how often the heart beats
+    with told_about("too slow"), with_heartbeat(factory.coordinator, "loading"):
+        for _ in range(dist.get_rank()):
+            with with_heartbeat(factory.coordinator, "compiling"):
+                time.sleep(0.1)
+        if culprit():
+            raise ValueError("too slow")
+    assert not factory.coordinator.has_heartbeat and is_right(moe(*BATCH))
+
+
 def groups_within_the_world():
     groups = [dist.new_group(ranks) for ranks in ([0], [1, 2])]
     for _ in range(1 + (dist.get_rank() > 0)):
@@ -173,6 +185,7 @@ def groups_within_the_world():
         an_error_in_a_round_that_the_host_catches,
         a_host_error_on_one_rank,
         one_rank_closes_early,
+        a_slow_block_within_another,
         groups_within_the_world,
     ],
 )

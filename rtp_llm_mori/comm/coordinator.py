@@ -42,6 +42,7 @@ class Coordinator:
         self.group, self.timeout_s = group, timeout_s
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.ended: str | None = None  # why no more calls are possible
+        self.has_heartbeat = False
         self._communicators: list[Communicator] = []
         self._store: Any = None
         if group is not None and self.size > 1:

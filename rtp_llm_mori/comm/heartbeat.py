@@ -10,6 +10,9 @@ from rtp_llm_mori.comm.coordinator import Coordinator
 @contextmanager
 def with_heartbeat(coordinator: Coordinator, topic: str) -> Iterator[None]:
     """`coordinator.all_or_none` for a block that may outlast `timeout_s`: a thread tells the others of progress."""
+    if coordinator.has_heartbeat:  # the outer block speaks for this one
+        yield
+        return
     done = threading.Event()
     failures: list[Exception] = []
 
@@ -27,6 +30,7 @@ def with_heartbeat(coordinator: Coordinator, topic: str) -> Iterator[None]:
             raise failures[0]
 
     thread = threading.Thread(target=keep_in_touch, name="rtp_llm_mori loading", daemon=True)
+    coordinator.has_heartbeat = True
     thread.start()
     with coordinator.all_or_none(topic):
         try:
@@ -34,4 +38,6 @@ def with_heartbeat(coordinator: Coordinator, topic: str) -> Iterator[None]:
         except Exception:
             wait_for_all()
             raise
+        finally:
+            coordinator.has_heartbeat = False
         wait_for_all()

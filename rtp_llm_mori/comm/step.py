@@ -96,10 +96,11 @@ class Steps:
         return None if set(counts) == {None} else self._plan_for(counts)
 
     @contextmanager
-    def running(self, plan: Plan) -> Iterator[Plan]:
+    def running(self, plan: Plan, watched: bool = True) -> Iterator[Plan]:
+        """A step that is not `watched` may take any time, as a host's warm-up does."""
         self.plan = plan
         # A step that is captured whole runs nothing now, and its replays would report a stale number.
-        watchdog = None if self.watchdog is None or is_capturing() else self.watchdog
+        watchdog = None if self.watchdog is None or not watched or is_capturing() else self.watchdog
         if watchdog:
             watchdog.begin_step()
         try:

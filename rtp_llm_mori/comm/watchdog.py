@@ -73,5 +73,6 @@ class Watchdog:
             return "a kernel still waits for a lost rank, so nothing can be cleaned up."
         return (
             f"step {step} has stalled for timeout_s ({self._timeout_s:g} s), with layer {self._layer} the last one "
-            f"launched. Another rank has died or stopped, and a round is still waiting for it. {UNEQUAL_ROUNDS}."
+            f"launched. Another rank has died or stopped, and a round is still waiting for it. {UNEQUAL_ROUNDS}. "
+            "If a rank is compiling instead, call factory.warmup() before the first step."
         )

@@ -19,6 +19,7 @@ class Executor(nn.Module, Tunable, ABC):
     name: ClassVar[str]  # as `MoeConfig.executor` spells it
     # It is not even asked about the others. A new format is never added here, so no executor claims it unawares.
     formats: ClassVar[tuple[Format, ...]] = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL)
+    activations: ClassVar[tuple[str, ...]] = ("silu", "gelu", "gelu_tanh", "relu", "gpt_oss")  # likewise
     capturable: ClassVar[bool] = True  # whether `run` can be captured in a graph
     writes_float32: ClassVar[bool] = False  # whether `run` also takes a float32 `out` for float16 tokens
 
@@ -48,7 +49,7 @@ class Executor(nn.Module, Tunable, ABC):
         """Write each live row's weighted sum over this rank's experts to `out`, contiguous [R, H].
 
         R is at least 1, and so is the number of local experts. A live row with no local expert gets
-        zeros; rows past the count may be left as they are. `expected_pairs` estimates the live
+        zeros; rows past the count may hold anything. `expected_pairs` estimates the live
         (row, local expert) pairs; it may steer speed and never the result beyond rounding.
 
         An id past the last expert reports `ErrorFlag.BAD_ID` and makes its row NaN. A count above R

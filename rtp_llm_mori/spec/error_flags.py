@@ -46,10 +46,11 @@ class ErrorFlags:
 
     def compare(self, mine: Tensor, tags: Tensor) -> Tensor:
         """Which rows of `tags` differ from `mine`, on the CPU. What differs is reported."""
-        differ = tags != mine
-        for row, word in differ.nonzero().tolist():
-            self._mismatched[word] = int(mine[word]) << 32 | int(tags[row, word]) & 0xFFFFFFFF
-        return differ.any(1)
+        ours, theirs = mine.numpy(), tags.numpy()
+        differ = theirs != ours
+        for row, word in zip(*differ.nonzero(), strict=True):
+            self._mismatched[word] = int(ours[word]) << 32 | int(theirs[row, word]) & 0xFFFFFFFF
+        return torch.from_numpy(differ.any(1))
 
     def take_mismatch(self) -> str | None:
         """How this rank has been out of step with another since the last call, if it has."""

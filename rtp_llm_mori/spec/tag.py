@@ -21,7 +21,7 @@ class Tag(NamedTuple):
 
     def words(self) -> Tensor:
         """On the CPU. A GPU's kernels take the fields as arguments."""
-        return torch.tensor([self.layer, self.tokens_per_rank, int(self.placement_version), self.held]).int()
+        return torch.tensor([*self[:2], self.placement_version.numpy()[0], self.held], dtype=torch.int32)
 
 
 class TaggedRows(Rows):

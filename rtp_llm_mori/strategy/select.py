@@ -77,7 +77,7 @@ def candidates(case: LayerSpec) -> list[Candidate]:
     """Every router and then every executor, best first, each with its reason if it declines."""
     found = [Candidate("router", router, _router_refusal(router, case)) for router in _parts("router")]
     executors = _parts("executor")
-    found += [Candidate("executor", each, each.declines(case)) for each in executors if case.format in each.formats]
+    found += [Candidate("executor", it, _executor_refusal(it, case)) for it in executors if case.format in it.formats]
     for each in executors:  # of those that share a name, one answers
         if not any(other.kind == "executor" and other.part.name == each.name for other in found):
             found.append(Candidate("executor", each, f"{each.name} does not run {case.format.name} weights."))
@@ -153,6 +153,12 @@ def _router_refusal(router: type[Router], case: LayerSpec) -> str | None:
     if router.asked_for_by and not getattr(config, router.asked_for_by) and config.router.lower() != router.name:
         return f"{router.asked_for_by} is off."
     return router.declines(case)
+
+
+def _executor_refusal(executor: type[Executor], case: LayerSpec) -> str | None:
+    if case.activation.kind not in executor.activations:
+        return f"{executor.name} does not run the activation {case.activation.kind}."
+    return executor.declines(case)
 
 
 def _paired(case: LayerSpec, router: type[Router], executor: type[Executor], refusals: tuple[str, ...]) -> Strategy:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from rtp_llm_mori import FusedMoeFactory
 from rtp_llm_mori.executors.triton import TritonExperts
 from rtp_llm_mori.formats import Quantization, fp8, mxfp4
-from rtp_llm_mori.routers.mori import expert_ids
-from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
+from rtp_llm_mori.routers.mori import router
+from rtp_llm_mori.routers.mori.packing import FusedPacking
 from rtp_llm_mori.spec.layer_spec import probe
 from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.strategy import select
@@ -25,40 +25,11 @@ def interpreted():
     device = interpreting()
     from rtp_llm_mori.kernels import wire
 
-    expert_ids._on_cpu, Wire._kernels = expert_ids._on_gpu, wire
+    router.packing_for, Wire._kernels = FusedPacking, wire
     return device
 
 
 anywhere = pytest.mark.parametrize("start", [interpreted, pytest.param(own_gpu, marks=pytest.mark.gpu)])
-
-
-def renumbered(start):
-    device = start()
-    case, error_flags = small_case((4,), device=device, expert_num=10), ErrorFlags(device, 10)
-    there, back = expert_ids.id_remaps(case, error_flags)
-    assert expert_ids.id_remaps(small_case((4,), device=device, expert_num=11), error_flags)[1] is None
-    for id_dtype, weight_dtype in product((torch.int32, torch.int64), (torch.float32, torch.bfloat16)):
-        # Off a 16-byte boundary, as a chunk of a batch may be, and longer than one program's share.
-        ids = torch.tensor([0, -7, -1, 0, 5, 6, 7, 8, 9] * 75, dtype=id_dtype, device=device)[1:].view(-1, 2)
-        weights = torch.rand(ids.numel() + 1, device=device).to(weight_dtype)[1:].view(-1, 2)
-        sent, sent_weights = there(ids, weights)
-        assert sent.dtype == torch.int32 and torch.equal(sent, (ids + (ids > 7)).clamp(min=-1))
-        assert sent_weights.dtype == torch.float32 and torch.equal(sent_weights, weights.float())
-        assert torch.equal(back(sent, sent_weights)[0], ids.clamp(min=-1))
-    stale = torch.tensor([[8, 2**31 - 1]], dtype=torch.int32, device=device)
-    assert back(stale, sent_weights)[0].tolist() == [[-1, -1]]
-    assert error_flags.take() is None
-
-    wild = torch.tensor([[10, 3], [2**32 + 1, -(2**32) + 1]], device=device)
-    sent, sent_weights = there(wild, torch.ones(2, 2, device=device))
-    assert sent.tolist() == [[0, 3], [0, -1]]
-    assert sent_weights.isnan().tolist() == [[True, False], [True, False]]
-    assert error_flags.flags.tolist() == [fault is ErrorFlag.BAD_ID for fault in ErrorFlag]
-
-
-@anywhere
-def test_ids_are_narrowed_renumbered_and_checked(start):
-    run_ranks(1, renumbered, start)
 
 
 def awkward_tokens(width, dtype):
@@ -131,11 +102,10 @@ def compiled_for(arch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rtp_llm_mori.kernels import remap_ids, wire
+    from rtp_llm_mori.kernels import wire
 
     fp8, tile = "*fp8e4b8" if arch == "gfx942" else "*fp8e4nv", {"TILE": wire.TILE}
     for kernel, types, constants in (
-        (remap_ids.remap_ids, "*i64 *bf16 *i32 *i32 *i32 *fp32 i32 i32", {"BLOCK": remap_ids.BLOCK}),
         (wire.pack_blocks, "*bf16 *u8 *u8 i32", tile),
         (wire.expand_rows, "*u8 *u8 *i32 *bf16", {"WIDTH": 2880, "BLOCK": 32, **tile}),
         (wire.expand_rows, f"{fp8} *fp32 *i32 *bf16", {"WIDTH": 7168, "BLOCK": 128, **tile}),

@@ -26,12 +26,14 @@ def what_the_executor_sees():
             (6,) * 4,
             (16,) * 4,
         ]
+        heap = double.native.heap
+        assert not any(0 <= part.data_ptr() - heap.base < heap.size for rows, _ in seen for part in rows[:3])
         moris_own = layer.moe.router._op.get_registered_combine_input_buffer(torch.bfloat16)
         assert {out.data_ptr() for _, out in seen} == {moris_own.data_ptr()}
         assert double.machine.launches[-1][0] == "EpCombineIntraNodeKernel_bf16_p2p"
 
 
-def test_it_sees_only_the_rows_that_can_arrive_and_writes_straight_into_moris_buffer():
+def test_it_sees_a_copy_of_only_the_rows_that_can_arrive_and_writes_straight_into_moris_buffer():
     run_ranks(2, what_the_executor_sees)
 
 
@@ -43,7 +45,7 @@ def with_different_counts(machine, format):
     layer.moe(x, weights, torch.zeros_like(ids))  # it leaves results that look valid in rank 0's buffer
     ids[:], ids[::2] = 7, 0
     x, weights, ids = x[:tokens], weights[:tokens], ids[:tokens]
-    with pytest.raises((ValueError, PeerError), match="more rows arrived"), factory, factory.step(counts=[tokens] * 2):
+    with pytest.raises(PeerError, match="plan has room for"), factory, factory.step(counts=[tokens] * 2):
         out = layer.moe(x, weights, ids)
     assert out[::2].isnan().all() and layer.is_right((x[1::2], weights[1::2], ids[1::2]), out[1::2])
 

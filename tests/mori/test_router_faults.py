@@ -156,7 +156,8 @@ def test_logging_every_round_fails():
 class LeavesIdsInt64(MoriEpIntranodeRouter):
     def __init__(self, *args):
         super().__init__(*args)
-        self._to_mori = lambda ids, weights: (ids, weights)
+        pack = self._packing.pack
+        self._packing.pack = lambda tokens, tag: (*pack(tokens, tag)[:2], tokens.ids)
 
 
 class LeavesResultsInItsOwnMemory(MoriEpIntranodeRouter):

@@ -1,6 +1,7 @@
 """When MoRI is chosen, and what it says when it is not."""
 
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -9,7 +10,14 @@ import pytest
 import torch
 
 from rtp_llm_mori import FusedMoeFactory
-from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, heap, router, why_unusable
+from rtp_llm_mori.routers.mori import (
+    MoriEpInternodeRouter,
+    MoriEpIntranodeRouter,
+    heap,
+    requirements,
+    router,
+    why_unusable,
+)
 from rtp_llm_mori.strategy.select import choose
 from tests.mori import double
 from tests.mori.layers import Layer, small_case, small_config
@@ -48,7 +56,45 @@ def test_what_mori_would_get_wrong_is_an_error_and_never_a_fallback(usable, case
 def test_a_missing_mori_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mori", None)
     monkeypatch.delitem(sys.modules, "mori.ops", raising=False)
-    assert "pip install amd-mori" in why_unusable()
+    assert "not installed" in why_unusable() and "pip install amd-mori" in why_unusable()
+
+
+@pytest.mark.parametrize(
+    ("python", "glibc", "has_wheel"),
+    [((3, 10), "2.35", True), ((3, 12), "2.39", True), ((3, 11), "2.39", False), ((3, 12), "2.35", False)],
+)
+def test_a_python_or_glibc_without_a_wheel_is_named(python, glibc, has_wheel):
+    with (
+        mock.patch.object(requirements, "sys", mock.Mock(version_info=python)),
+        mock.patch("platform.libc_ver", return_value=("glibc", glibc)),
+    ):
+        reason = requirements.why_it_did_not_load(ModuleNotFoundError(name="mori"))
+    assert (f"This is Python 3.{python[1]} with glibc {glibc}" in reason) != has_wheel
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (OSError("libpci.so.3: cannot open shared object file: No such file"), r"libpci\.so\.3.*apt install.*libpci3"),
+        (ImportError("libgrpc++.so.1.51: cannot open shared object file"), r"libgrpc\+\+\.so\.1\.51, a system library"),
+        (OSError("libamdhip64.so.7: cannot open shared object file"), "libamdhip64.so.7, which is part of ROCm"),
+        (OSError("/lib/libc.so.6: version `GLIBC_2.38' not found (required by libmori_io.so)"), "needs GLIBC_2.38"),
+        (RuntimeError("Installed rocm_sdk package is incomplete"), "rocm_sdk package is incomplete"),
+    ],
+)
+def test_a_missing_system_library_is_named_with_its_fix(error, cause):
+    with mock.patch("builtins.__import__", side_effect=error):
+        reason = why_unusable()
+    assert re.search(cause, reason)
+
+
+def test_a_missing_compiler_or_header_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    for needed in (tmp_path / "bin/hipcc", tmp_path / "include/hip/hip_ext_ocp.h"):
+        assert f"there is no {needed}" in requirements.why_it_did_not_compile()
+        needed.parent.mkdir(parents=True)
+        needed.touch()
+    assert "clang newer than 19" in requirements.why_it_did_not_compile()
 
 
 def the_bare_wheel():
@@ -59,7 +105,7 @@ def the_bare_wheel():
 @double.needs_wheel
 @pytest.mark.skipif(bool(torch.version.hip), reason="with ROCm the wheel may load")
 def test_the_wheel_without_rocm_is_unusable():
-    assert "does not load" in run_ranks(1, the_bare_wheel)[0]
+    assert "does not load: it needs" in run_ranks(1, the_bare_wheel)[0]
 
 
 def other_versions():

@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori.comm.coordinator import Coordinator
+from rtp_llm_mori.comm.heartbeat import with_heartbeat
 from rtp_llm_mori.comm.timeout import device_guard, synchronize
 from rtp_llm_mori.comm.watchdog import Watchdog
 from rtp_llm_mori.routers.mori import library
 from rtp_llm_mori.routers.mori.buffers import MIB, Buffers
 from rtp_llm_mori.routers.mori.launch_config import MODE_VARIABLE
+from rtp_llm_mori.routers.mori.requirements import why_it_did_not_compile
 from rtp_llm_mori.routers.mori.timeouts import call_mori
 
 _log = logging.getLogger(__name__)
@@ -57,11 +59,14 @@ class MoriEPWrapper:
         with coordinator.all_or_none("preparing MoRI"):
             running = self._is_running_for(owner, coordinator)
             size = None if running else _heap_size(buffers)
-            if mori.ops.dispatch_combine.warmup_jit_kernels(config.kernel_type) is None:
-                raise RuntimeError("MoRI could not compile its kernels; it needs ROCm's hipcc (see its warning above)")
-            mori.jit.core.compile_genco("shmem_kernels")  # now, so that it does not count against timeout_s
             self._reclaim(device, coordinator)
+        with with_heartbeat(coordinator, "compiling MoRI's kernels"):
+            if mori.ops.dispatch_combine.warmup_jit_kernels(config.kernel_type) is None:
+                raise RuntimeError(f"MoRI could not compile its kernels: {why_it_did_not_compile()}")
+            mori.jit.core.compile_genco("shmem_kernels")  # now, so that it does not count against timeout_s
         state = {"MoRI's version": library.version(), "whether MoRI's heap has started": running}
+        if buffers.nodes > 1:  # it caps an op's queue pairs, and combine waits for a signal on each
+            state["MORI_NUM_QP_PER_PE"] = os.environ.get("MORI_NUM_QP_PER_PE")
         coordinator.agree(
             "MoRI's heap", state | {SIZE_VARIABLE: size, "the MoRI routers still open": sorted(self._alive)}
         )

@@ -2,17 +2,16 @@
 
 import inspect
 import os
-import re
 from functools import reduce
 
-TESTED_VERSION = "1.2.4"
-_INSTALL = f"pip install amd-mori=={TESTED_VERSION}"
+from rtp_llm_mori.routers.mori.requirements import INSTALL, TESTED_VERSION, release, why_it_did_not_load
+
 _LAUNCH = ("block_num", "rdma_block_num", "warp_per_block")
 
 # What this package uses, with the keywords that it passes.
 _API = {
     "jit.core.compile_genco": (),
-    "ops.EpDispatchCombineConfig": ("max_token_type_size", "kernel_type", "gpu_per_node"),
+    "ops.EpDispatchCombineConfig": ("max_token_type_size", "kernel_type", "gpu_per_node", "num_qp_per_pe"),
     "ops.EpDispatchCombineKernelType.InterNodeV1": (),
     "ops.EpDispatchCombineKernelType.IntraNodeLL": (),
     "ops.EpDispatchCombineOp.dispatch": ("input", "weights", "scales", "indices", *_LAUNCH),
@@ -31,13 +30,13 @@ def why_unusable() -> str | None:
     try:
         import mori.ops  # `import mori` alone succeeds even without ROCm
         import mori.shmem
-    except (ImportError, OSError) as error:
-        return f"MoRI does not load ({error}); it needs ROCm, AMD GPUs and `{_INSTALL}`."
+    except (ImportError, OSError, RuntimeError) as error:  # the last from a broken rocm_sdk package
+        return why_it_did_not_load(error)
     found = version()
-    if _release(found) and _release(found) < _release(TESTED_VERSION):
-        return f"MoRI {found} is too old; run `{_INSTALL}`."
+    if release(found) and release(found) < release(TESTED_VERSION):
+        return f"MoRI {found} is too old; run `{INSTALL}`."
     if missing := [name for name, keywords in _API.items() if not _provides(mori, name, keywords)]:
-        return f"MoRI {found} lacks or has changed mori.{', mori.'.join(missing)}; run `{_INSTALL}`."
+        return f"MoRI {found} lacks or has changed mori.{', mori.'.join(missing)}; run `{INSTALL}`."
     if (allocator := os.environ.get("MORI_EP_COMM", "").strip().lower()) not in ("", "shmem"):
         return f"MORI_EP_COMM is {allocator}, and only MoRI's shmem heap is supported; unset it."
     return None
@@ -47,10 +46,6 @@ def version() -> str:
     import mori
 
     return getattr(mori, "__version__", "unknown")
-
-
-def _release(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)[:3]]
 
 
 def _provides(mori: object, name: str, keywords: tuple[str, ...]) -> bool:

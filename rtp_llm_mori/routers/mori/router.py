@@ -12,14 +12,15 @@ from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.base import Handle, Router
 from rtp_llm_mori.routers.mori import launch_config
 from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers, Kernel
-from rtp_llm_mori.routers.mori.expert_ids import id_remaps
 from rtp_llm_mori.routers.mori.heap import HEAP
 from rtp_llm_mori.routers.mori.launch_config import LaunchConfig, MoriTables
 from rtp_llm_mori.routers.mori.library import why_unusable
+from rtp_llm_mori.routers.mori.packing import packing_for
 from rtp_llm_mori.routers.mori.timeouts import call_mori
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import Rows
+from rtp_llm_mori.spec.tag import TaggedRows
 from rtp_llm_mori.spec.tunable import Knobs
 
 _ARCHS = ("gfx942", "gfx950")
@@ -32,9 +33,8 @@ class _Round(NamedTuple):
     dispatch: dict[str, int]  # MoRI's keywords
     combine: dict[str, int]
     rows: Rows
-    results: Tensor
-    combine_input: Tensor  # the results as combine takes them: the same memory, unless they must be widened
-    overflow_nans: Tensor  # for every row of MoRI's buffer: 0, or NaN where the executor does not see it
+    results: Tensor  # the first rows of `combine_input`
+    combine_input: Tensor
 
 
 @dataclass
@@ -44,7 +44,7 @@ class MoriHandle(Handle):
 
 
 class MoriRouter(Router):
-    """A round is one launch that prepares the ids, MoRI's dispatch and combine, and one copy out of its buffer."""
+    """A round is MoRI's dispatch between a launch that packs and one that unpacks, its combine, and one copy."""
 
     kernel: ClassVar[Kernel]
     asked_for_by = "use_mori_ep"
@@ -56,12 +56,12 @@ class MoriRouter(Router):
     ) -> None:
         super().__init__(case, coordinator, error_flags, wire)
         self.buffers = buffers = Buffers(case, self.kernel, wire)
-        self._dispatch_dtype, self._widens = buffers.dispatch_dtype, buffers.combine_dtype != case.dtype
+        self._dispatch_dtype = buffers.dispatch_dtype
         self._rounds: dict[int, _Round] = {}
-        self._private: dict[torch.dtype, Tensor] = {}
+        self._private: Tensor | None = None
         with coordinator.all_or_none("preparing a MoRI router"):
             self._tables = MoriTables(buffers) if MoriTables.asked_for() else None
-            self._to_mori, self._from_mori = id_remaps(case, error_flags)
+            self._packing = packing_for(buffers, error_flags)
         self._op = HEAP.open(buffers, coordinator)
         call_mori("MoRI's first round", self._first_round, case.hardware.device, coordinator)
 
@@ -102,66 +102,59 @@ class MoriRouter(Router):
         self._plan_round(load)  # so that any buffer it needs is allocated outside a step
 
     def dispatch(self, tokens: Rows, size: int, out: Tensor) -> MoriHandle:
-        planned = self._rounds.get(size) or self._plan_round(size)
-        ids, weights = self._to_mori(tokens.ids, tokens.weights)
+        planned, packing = self._rounds.get(size) or self._plan_round(size), self._packing
+        tag = tokens.tag if isinstance(tokens, TaggedRows) else packing.untagged
+        weights, labels, ids = packing.pack(tokens, tag)
         x = tokens.x if tokens.x.dtype == self._dispatch_dtype else tokens.x.view(self._dispatch_dtype)
-        self._op.dispatch(x, weights, tokens.scale, ids, **planned.dispatch)
-        rows = planned.rows
-        if self._from_mori:
-            rows = rows._replace(ids=self._from_mori(rows.ids, rows.weights)[0])
-        return MoriHandle(rows, planned.results, out, ids, planned)
+        self._op.dispatch(x, weights, labels, ids, **planned.dispatch)
+        packing.unpack(self._arrivals, planned.results.shape[0], tag, planned.combine_input)
+        return MoriHandle(planned.rows, planned.results, out, ids, planned)
 
     def combine(self, handle: MoriHandle) -> None:  # type: ignore[override]
-        combine_input = handle.round.combine_input
-        if self._widens:
-            combine_input.copy_(handle.results)
-        # Combine sums its `weights` beside the results, so a token learns if a row of it lay past a peer's bound.
-        sums, _ = self._op.combine(combine_input, handle.round.overflow_nans, handle.ids, **handle.round.combine)
+        sums, _ = self._op.combine(handle.round.combine_input, None, handle.ids, **handle.round.combine)
         if tokens := handle.out.shape[0]:
-            torch.add(sums[:tokens], self._summed_nans[:tokens], out=handle.out)
+            handle.out.copy_(sums[:tokens])
 
     def close(self) -> None:
         self._rounds.clear()
-        self._private.clear()
-        del self._arrivals, self._registered, self._overflow_nans, self._summed_nans
+        self._private = None
+        del self._arrivals, self._registered, self._packing
         HEAP.release(self.coordinator, self.case.hardware.device)
 
     def _first_round(self) -> None:
         """An empty one, which loads the kernels outside any graph capture and shows where MoRI's buffers are."""
-        buffers, device, moe_k = self.buffers, self.case.hardware.device, self.case.config.moe_k
-        is_mxfp4 = buffers.wire is Quantization.MXFP4
-        x = torch.empty(0, buffers.width, dtype=self._dispatch_dtype, device=device)
-        weights, ids = (x.new_empty(0, moe_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
-        scale = x.new_empty(0, buffers.scales[0], dtype=torch.uint8 if is_mxfp4 else torch.float32)
-        sending = self.settings(1)["dispatch"].keywords()
-        x, weights, scale, arrived_ids, count = self._op.dispatch(x, weights, scale, ids, **sending)
-        dtype = torch.uint8 if is_mxfp4 else self._dispatch_dtype if buffers.wire else self.case.dtype
-        self._arrivals = Rows(x.view(dtype), weights, arrived_ids, scale, count)
-        self._registered = self._op.get_registered_combine_input_buffer(buffers.combine_dtype)
-        self._overflow_nans = torch.cat([torch.zeros_like(weights), torch.full_like(weights, torch.nan)])
+        packing, sending = self._packing, self.settings(1)["dispatch"].keywords()
+        none = _leading(packing.unpacked, 0)
+        sent = (none.x.view(self._dispatch_dtype), *packing.pack(none, packing.untagged))
+        x, weights, labels, ids, count = self._op.dispatch(*sent, **sending)
+        self._arrivals = Rows(x.view(self.buffers.token_dtype), weights, ids, labels, count)
+        self._registered = self._op.get_registered_combine_input_buffer(self.buffers.combine_dtype)
         planned = self._plan_round(1)
-        _, summed = self._op.combine(planned.combine_input, planned.overflow_nans, ids, **planned.combine)
-        self._summed_nans = summed.view(buffers.combine_dtype)[:, -1:]  # a float32's upper half is its bfloat16
-        synchronize(device)
+        packing.unpack(self._arrivals, len(planned.results), packing.untagged, planned.combine_input)
+        self._op.combine(planned.combine_input, None, none.ids, **planned.combine)
+        synchronize(self.case.hardware.device)
 
     def _plan_round(self, size: int) -> _Round:
         """Executors size their work by the rows that they see, so show no more than can arrive."""
-        bound, (x, weights, ids, scale, count) = self.coordinator.size * size, self._arrivals
-        rows = Rows(x[:bound], weights[:bound], ids[:bound], None if scale is None else scale[:bound], count)
+        bound = self.coordinator.size * size
+        rows = _leading(self._packing.unpacked, bound)._replace(count=self._arrivals.count)
         dispatch, combine = (self.settings(size)[phase] for phase in launch_config.PHASES)
-        combine_input = self._registered if combine.zero_copy else self._private_rows(self.buffers.combine_dtype)
-        results = self._private_rows(self.case.dtype) if self._widens else combine_input
+        combine_input = self._registered if combine.zero_copy else self._private_results()
         combining = combine.keywords() | {"use_external_inp_buf": int(not combine.zero_copy)}
-        overflow_nans = self._overflow_nans[len(x) - len(rows.x) :][: len(x)]
-        planned = _Round(dispatch.keywords(), combining, rows, results[:bound], combine_input[:bound], overflow_nans)
+        planned = _Round(dispatch.keywords(), combining, rows, combine_input[:bound], combine_input)
         return self._rounds.setdefault(size, planned)
 
-    def _private_rows(self, dtype: torch.dtype) -> Tensor:
+    def _private_results(self) -> Tensor:
         """As long as MoRI's own buffer, because combine reads as many rows as arrived, whatever the plan said."""
-        if dtype not in self._private:
+        if self._private is None:
             with torch.inference_mode(False):
-                self._private[dtype] = torch.empty_like(self._registered, dtype=dtype)
-        return self._private[dtype]
+                self._private = torch.empty_like(self._registered)
+        return self._private
+
+
+def _leading(rows: Rows, count: int) -> Rows:
+    x, weights, ids, scale, _ = rows
+    return Rows(x[:count], weights[:count], ids[:count], None if scale is None else scale[:count])
 
 
 class MoriEpIntranodeRouter(MoriRouter):
