@@ -10,8 +10,10 @@ import math
 import re
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rtp_llm_mori.cli.flags import add_flags, given_fields, spellings
 from rtp_llm_mori.cli.launch import add_rank_flags, on_ranks
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 _log = logging.getLogger(__name__)
+Prepared = TypeVar("Prepared")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,17 +47,37 @@ def add_model_flags(parser: ArgumentParser) -> None:
         help="of activations and unquantised weights (default: the checkpoint's)",
     )
     parser.add_argument("--quantize", type=str.lower, choices=("mxfp4",), help="quantise the experts while loading")
+    parser.add_argument("--verbose", action="store_true", help="say why other routers and executors were passed over")
 
 
-def load_model(args: Namespace, device: torch.device) -> Any:
-    """What the flags name. Every rank calls this."""
+def load_model(args: Namespace, device: torch.device, prepare: Callable[[Any], Prepared]) -> tuple[Any, Prepared]:
+    """What the flags name, and what `prepare` made of it before its weights were read. Every rank calls this."""
     import torch.distributed as dist
 
     from rtp_llm_mori.hosts.transformers import from_pretrained
     from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 
     quiet_libraries(show_progress=dist.get_rank() == 0)
-    return from_pretrained(args.model, dtype=args.dtype, device=device, quantize=args.quantize, **given_fields(args))
+    if not args.verbose:
+        for handler in logging.getLogger("rtp_llm_mori").handlers:
+            handler.addFilter(_drop_details)
+    prepared: list[Prepared] = []
+    model = from_pretrained(
+        args.model,
+        dtype=args.dtype,
+        device=device,
+        quantize=args.quantize,
+        before_weights=lambda model: prepared.append(prepare(model)),
+        **given_fields(args),
+    )
+    return model, prepared[0]
+
+
+def _drop_details(record: logging.LogRecord) -> bool:
+    """A notice's reasons follow its first line. A warning keeps them."""
+    if record.levelno <= logging.INFO:
+        record.msg, record.args = record.getMessage().partition("\n")[0], ()
+    return True
 
 
 def run(args: Namespace) -> int:
@@ -86,26 +109,29 @@ def _read_prompts(file: Path) -> list[str]:
 
 
 def _answer_all(args: Namespace, device: torch.device) -> int:
-    from rtp_llm_mori.hosts.transformers.generate import encode_prompts, generate_batch
-    from rtp_llm_mori.hosts.transformers.tokenizer import load_tokenizer
+    from rtp_llm_mori.hosts.transformers.generate import BAD_LOGITS, Generation
 
-    model = load_model(args, device)
+    prepare = partial(Generation, texts=args.prompt, new_tokens=args.max_new_tokens, temperature=args.temperature)
+    model, generation = load_model(args, device, prepare)
     with model.moe_factory as factory:
-        rank, size, tokenizer = factory.coordinator.rank, factory.coordinator.size, load_tokenizer(model)
-        prompts = encode_prompts(model, tokenizer, args.prompt, args.max_new_tokens)
-        start, produced = time.perf_counter(), 0
-        for first in range(0, len(prompts), size * args.batch_size):
-            wave = prompts[first : first + size * args.batch_size]
+        rank, size = factory.coordinator.rank, factory.coordinator.size
+        wave_size = size * (args.batch_size if generation.can_batch else 1)
+        start, produced, failed = time.perf_counter(), 0, []
+        for first in range(0, len(generation.prompts), wave_size):
+            wave = generation.prompts[first : first + wave_size]
             with factory.coordinator.all_or_none("answering"):
-                mine = generate_batch(model, tokenizer, wave[rank::size], args.max_new_tokens, args.temperature)
+                mine = generation.run(wave[rank::size])
             by_rank = factory.coordinator.exchange("the answers", mine)
-            for index in range(len(wave) if rank == 0 else 0):
-                tokens = by_rank[index % size][index // size]
-                produced += len(tokens)
-                if first + index:
-                    print()
-                print(tokenizer.decode(tokens, skip_special_tokens=True), flush=True)
+            for index in range(len(wave)):
+                if (tokens := by_rank[index % size][index // size]) is None:
+                    failed.append(str(first + index + 1))
+                produced += len(tokens or ())
+                if rank == 0:
+                    separator = "\n" if first + index else ""
+                    print(separator + generation.decode(tokens or []), flush=True)
         seconds = time.perf_counter() - start
+    if failed:
+        raise ValueError(f"no answer to prompt {', '.join(failed)}: {BAD_LOGITS}")
     if rank == 0:
         _log.info(
             f"{produced} tokens in {seconds:.1f} s, reading the prompts included: {produced / seconds:.1f} tokens/s"

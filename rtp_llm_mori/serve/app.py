@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import logging
 import time
 from typing import Any
 
@@ -13,21 +14,26 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from rtp_llm_mori.serve.detokenizer import Detokenizer, StopStrings
 from rtp_llm_mori.serve.metrics import Metrics
 from rtp_llm_mori.serve.preprocess import ServedModel
 from rtp_llm_mori.serve.protocol import ApiError, ChatCompletionRequest, CompletionRequest, parse
 from rtp_llm_mori.serve.request_stream import RequestStream
 from rtp_llm_mori.serve.request_table import QueueFull, RequestTable, ShuttingDown
-from rtp_llm_mori.serve.responses import ResponseBuilder
+from rtp_llm_mori.serve.responses import ChatResponse, CompletionResponse
 
+_log = logging.getLogger(__name__)
+_LOGGED_CHARACTERS = 300
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def make_app(model: ServedModel, table: RequestTable, api_key: str | None, max_body_bytes: int) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(table)
-    card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "rtp-llm-mori"}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "rtp-llm-mori"}
     card["max_model_len"] = model.max_model_len
+
+    def log_error(http: HttpRequest, error: ApiError) -> None:
+        line = f"{error.status} for {http.method} {http.scope['path']}: {error}"[:_LOGGED_CHARACTERS]
+        _log.warning("".join(it if it.isprintable() else ascii(it)[1:-1] for it in line))  # clients wrote some of it
 
     async def check_key(http: HttpRequest) -> None:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
@@ -37,17 +43,22 @@ def make_app(model: ServedModel, table: RequestTable, api_key: str | None, max_b
             )
 
     async def complete(http: HttpRequest, kind: type[ChatCompletionRequest | CompletionRequest]) -> Response:
-        arrival, is_chat = time.monotonic(), kind is ChatCompletionRequest
+        arrival = time.monotonic()
         body: Any = parse(kind, await _read_body(http, max_body_bytes))
-        table.check_capacity()  # before the cost of tokenising
-        request = await asyncio.to_thread(model.make_request, body)
-        detokenizer = Detokenizer(model.tokenizer, continues_text=not is_chat)
-        stream = RequestStream(request, detokenizer, StopStrings(body.stop), table, metrics, arrival)
+        count = len(body.prompt) if kind is CompletionRequest else 1
+        if count > table.max_requests:
+            raise ApiError(
+                400, f"{count} prompts are more than --max_requests; send up to {table.max_requests}", "prompt"
+            )
+        table.check_capacity(count)  # before the cost of tokenising
+        choices = await asyncio.to_thread(model.make_choices, body)
+        stream = RequestStream(choices, table, metrics, arrival)
         stream.start(http.receive)
-        response = ResponseBuilder(stream, model.name, is_chat)
+        shape = CompletionResponse if kind is CompletionRequest else ChatResponse
+        response = shape(stream, body.model or model.name, model.vocabulary)
         if not body.stream:
             return JSONResponse(await response.whole())
-        chunks = response.sse(body.stream_options.include_usage)
+        chunks = response.sse(body.stream_options, on_error=lambda error: log_error(http, error))
         return StreamingResponse(chunks, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
     guarded = APIRouter(dependencies=[Depends(check_key)])
@@ -62,12 +73,12 @@ def make_app(model: ServedModel, table: RequestTable, api_key: str | None, max_b
 
     @guarded.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [{"id": name} | card for name in model.names]})
 
     @guarded.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         model.check_name(name)
-        return JSONResponse(card)
+        return JSONResponse({"id": name} | card)
 
     @guarded.get("/metrics")
     async def show_metrics() -> Response:
@@ -79,6 +90,7 @@ def make_app(model: ServedModel, table: RequestTable, api_key: str | None, max_b
 
     async def refuse(http: HttpRequest, error: Exception) -> Response:
         api_error = _as_api_error(error)
+        log_error(http, api_error)
         metrics.refusals.labels(api_error.status).inc()
         return JSONResponse(api_error.body, api_error.status, _HEADERS.get(api_error.status))
 

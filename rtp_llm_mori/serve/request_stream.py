@@ -1,13 +1,13 @@
-"""One request's life, from submission to its last delta of text."""
+"""An HTTP request's life, from submitting its prompts to the last delta of their answers."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from starlette.types import Receive
 
-from rtp_llm_mori.serve.detokenizer import Detokenizer, StopStrings
-from rtp_llm_mori.serve.messages import Request, StepOutput
+from rtp_llm_mori.serve.choice import Choice, Delta
+from rtp_llm_mori.serve.messages import StepOutput
 from rtp_llm_mori.serve.metrics import Metrics
 from rtp_llm_mori.serve.protocol import ApiError
 from rtp_llm_mori.serve.request_table import RequestTable
@@ -16,58 +16,52 @@ from rtp_llm_mori.serve.request_table import RequestTable
 class RequestStream:
     """Text is made as tokens arrive, so a stop string ends the work even if the client reads slowly."""
 
-    def __init__(
-        self,
-        request: Request,
-        detokenizer: Detokenizer,
-        stops: StopStrings,
-        table: RequestTable,
-        metrics: Metrics,
-        arrival: float,
-    ) -> None:
-        self.request = request
-        self.num_tokens = 0
-        self.outcome: str | None = None  # stop, length, error or disconnect
-        self._detokenizer, self._stops, self._table, self._metrics = detokenizer, stops, table, metrics
-        self._arrival = self._latest = arrival
-        self._deltas: asyncio.Queue[str | ApiError | None] = asyncio.Queue()
+    def __init__(self, choices: Sequence[Choice], table: RequestTable, metrics: Metrics, arrival: float) -> None:
+        self.choices = choices
+        self._table, self._metrics, self._arrival = table, metrics, arrival
+        self._open = {choice.request.id: choice for choice in choices}
+        self._latest = dict.fromkeys(self._open, arrival)
+        self._deltas: asyncio.Queue[Delta | ApiError | None] = asyncio.Queue()
 
     def start(self, receive: Receive) -> None:
         """`receive` is the connection's, with the body already read."""
-        loop = asyncio.get_running_loop()
-        self._table.submit(self.request, lambda output: loop.call_soon_threadsafe(self._on_output, output))
+        loop, requests = asyncio.get_running_loop(), [choice.request for choice in self.choices]
+        self._table.submit(requests, lambda output: loop.call_soon_threadsafe(self._on_output, output))
         self._watcher = asyncio.create_task(self._end_on_disconnect(receive))
 
-    async def deltas(self) -> AsyncIterator[str]:
+    async def deltas(self) -> AsyncIterator[Delta]:
         while (delta := await self._deltas.get()) is not None:
             if isinstance(delta, ApiError):
                 raise delta
             yield delta
 
     def _on_output(self, output: StepOutput) -> None:
-        if self.outcome:
+        if (choice := self._open.get(output.id)) is None:
             return
         if output.token is None:
-            self._end("error", ApiError(500, str(output.error)))
+            which = f"prompt {self.choices.index(choice)}: " if len(self.choices) > 1 else ""
+            self._deltas.put_nowait(ApiError(500, f"{which}{output.error}"))
+            self._end(list(self._open), "error")
             return
         now = time.monotonic()
-        (self._metrics.next_token if self.num_tokens else self._metrics.first_token).observe(now - self._latest)
-        self.num_tokens, self._latest = self.num_tokens + 1, now
-        text = self._detokenizer.push([] if output.finish_reason == "stop" else [output.token], output.is_last)
-        if delta := self._stops.push(text, output.is_last):
-            self._deltas.put_nowait(delta)
-        if finish := "stop" if self._stops.found else output.finish_reason:
+        histogram = self._metrics.next_token if choice.num_tokens else self._metrics.first_token
+        histogram.observe(now - self._latest[output.id])
+        self._latest[output.id] = now
+        self._deltas.put_nowait(delta := choice.push(output, output.token))
+        if delta.finish_reason:
             self._metrics.duration.observe(now - self._arrival)
-            self._end(finish)
+            self._end([output.id], delta.finish_reason)
 
     async def _end_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._end("disconnect")
+        self._end(list(self._open), "disconnect")
 
-    def _end(self, outcome: str, error: ApiError | None = None) -> None:
-        self.outcome = outcome
-        self._table.cancel(self.request.id)
-        self._metrics.requests.labels(outcome).inc()
-        self._deltas.put_nowait(error)
-        self._watcher.cancel()
+    def _end(self, request_ids: list[str], outcome: str) -> None:
+        for request_id in request_ids:
+            del self._open[request_id]
+            self._table.cancel(request_id)
+            self._metrics.requests.labels(outcome).inc()
+        if not self._open:
+            self._deltas.put_nowait(None)
+            self._watcher.cancel()

@@ -1,10 +1,13 @@
 """Rank 0's record of open requests, shared by the HTTP thread and the engine's."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rtp_llm_mori.serve.messages import Request, StepInput, StepOutput
+
+_log = logging.getLogger(__name__)
 
 
 class QueueFull(Exception):
@@ -30,30 +33,31 @@ class RequestTable:
         self.prompt_tokens = [0] * ranks
         self.generated_tokens = [0] * ranks
         self.expert_tokens = [0] * expert_num
-        self._max_requests = max_requests
+        self.max_requests = max_requests
         self._open_prompt_tokens = [0] * ranks
         self._entries: dict[str, _Entry] = {}
         self._new_requests: list[tuple[int, Request]] = []
         self._cancelled: list[tuple[int, str]] = []
         self._lock = threading.Condition()
 
-    def check_capacity(self) -> None:
+    def check_capacity(self, count: int = 1) -> None:
         if self.closed:
             raise ShuttingDown(self.closed)
-        if len(self._entries) >= self._max_requests:
-            raise QueueFull(f"the queue is full, with {self._max_requests} requests open; try again shortly")
+        if len(self._entries) + count > self.max_requests:
+            raise QueueFull(f"the queue is full, with {len(self._entries)} requests open; try again shortly")
 
-    def submit(self, request: Request, on_output: Callable[[StepOutput], object]) -> None:
-        """`on_output` is called with each output, from the engine's thread."""
+    def submit(self, requests: Sequence[Request], on_output: Callable[[StepOutput], object]) -> None:
+        """All or none. `on_output` is called with each output, from the engine's thread."""
         with self._lock:
-            self.check_capacity()
-            loads = list(zip(self.open_requests, self._open_prompt_tokens, strict=True))
-            rank = loads.index(min(loads))
-            self._entries[request.id] = _Entry(rank, len(request.prompt), on_output)
-            self.open_requests[rank] += 1
-            self._open_prompt_tokens[rank] += len(request.prompt)
-            self.prompt_tokens[rank] += len(request.prompt)
-            self._new_requests.append((rank, request))
+            self.check_capacity(len(requests))
+            for request in requests:
+                loads = list(zip(self.open_requests, self._open_prompt_tokens, strict=True))
+                rank = loads.index(min(loads))
+                self._entries[request.id] = _Entry(rank, len(request.prompt), on_output)
+                self.open_requests[rank] += 1
+                self._open_prompt_tokens[rank] += len(request.prompt)
+                self.prompt_tokens[rank] += len(request.prompt)
+                self._new_requests.append((rank, request))
             self._lock.notify()
 
     def cancel(self, request_id: str) -> None:
@@ -84,7 +88,9 @@ class RequestTable:
     def drain(self) -> None:
         """Take no more requests. The ranks stop once the open ones have ended."""
         with self._lock:
-            self.closed = self.closed or "the server is shutting down"
+            if not self.closed:
+                self.closed = "the server is shutting down"
+                _log.info(f"shutting down; open requests to finish: {len(self._entries)}")
             self._lock.notify()
 
     def fail(self, reason: str) -> None:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.hosts.transformers.generate import MIN_TEMPERATURE
-from rtp_llm_mori.serve.messages import Request
+from rtp_llm_mori.serve.messages import Logprobs, Request
 
 NO_TOKEN = -1
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_ROWS_AT_ONCE = 64
 
 
 def sample_tokens(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> Tensor:
     """One token for each row of `logits`, or `NO_TOKEN` where the model gave NaN or infinity."""
+    logits = _ban_early_stops(logits, requests, positions)
     best, tokens = logits.max(1)
     if rows := [row for row, request in enumerate(requests) if request.temperature >= MIN_TEMPERATURE]:
         sampled = [requests[row] for row in rows]
@@ -21,6 +24,33 @@ def sample_tokens(logits: Tensor, requests: Sequence[Request], positions: Sequen
         _truncate(scores, sampled)
         tokens[rows] = (scores + _gumbel_noise(scores, sampled, [positions[row] for row in rows])).argmax(1)
     return tokens.where(best.isfinite(), NO_TOKEN)
+
+
+def token_logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprobs]:
+    """For each row, its token and the `top` likeliest, by the model's own distribution. NaN stays NaN."""
+    found: list[Logprobs] = []
+    for start in range(0, len(tokens), _ROWS_AT_ONCE):
+        scores = logits[start : start + _ROWS_AT_ONCE].float().log_softmax(1).clamp(min=_LOWEST_LOGPROB)
+        chosen = torch.tensor(tokens[start : start + _ROWS_AT_ONCE], device=logits.device)
+        ids = torch.cat([chosen[:, None], scores.topk(min(top, scores.shape[1])).indices], 1)
+        found += [
+            list(zip(*row, strict=True)) for row in zip(ids.tolist(), scores.gather(1, ids).tolist(), strict=True)
+        ]
+    return found
+
+
+def _ban_early_stops(logits: Tensor, requests: Sequence[Request], positions: Sequence[int]) -> Tensor:
+    banned = [
+        (row, token)
+        for row, (request, position) in enumerate(zip(requests, positions, strict=True))
+        if position - len(request.prompt) < request.min_tokens
+        for token in request.stop_token_ids
+    ]
+    if not banned:
+        return logits
+    # Added, so that a NaN there still shows.
+    where = torch.tensor(banned, device=logits.device).unbind(1)
+    return logits.index_put(where, logits.new_tensor(-torch.inf), accumulate=True)
 
 
 def _truncate(scores: Tensor, requests: Sequence[Request]) -> None:

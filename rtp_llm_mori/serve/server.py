@@ -9,28 +9,41 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields, replace
 from typing import Any
 
+import torch
 import uvicorn
 from fastapi import FastAPI
 
-from rtp_llm_mori.hosts.transformers.tokenizer import load_tokenizer
+from rtp_llm_mori.hosts.transformers.tokenizer import end_tokens, load_tokenizer
 from rtp_llm_mori.serve.app import make_app
-from rtp_llm_mori.serve.batcher import Batcher, BatchLimits
+from rtp_llm_mori.serve.batcher import Batcher
 from rtp_llm_mori.serve.engine import run_engine
+from rtp_llm_mori.serve.limits import BatchLimits
 from rtp_llm_mori.serve.preprocess import ServedModel
 from rtp_llm_mori.serve.request_table import RequestTable
+from rtp_llm_mori.serve.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _FLUSH_S = 3  # for clients to read their last bytes; less than the launcher waits after a failure
 
 
-def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
+def prepare(model: Any, args: Namespace, device: torch.device) -> ServedModel:
+    """Checks all that needs no weights. The context is known only once the KV cache is."""
+    limits = _limits(args)
+    limits.check(model, device, args.ep_size)
+    tokenizer, vocab_size = load_tokenizer(model), model.config.get_text_config().vocab_size
+    if not tokenizer.is_fast:
+        raise ValueError(f"{args.model} has no tokenizer that can stream; put a tokenizer.json beside the weights")
+    names, ends = args.served_model_name or [args.model], end_tokens(model, tokenizer)
+    return ServedModel(names, Vocabulary(tokenizer), model.generation_config, ends, vocab_size)
+
+
+def serve(model: Any, served: ServedModel, listener: socket.socket | None, args: Namespace) -> None:
     """Returns once SIGTERM has drained the server."""
-    factory, tokenizer = model.moe_factory, load_tokenizer(model)
-    limits = BatchLimits(args.max_batch_size, args.max_batch_tokens, args.kv_cache_tokens, args.enable_cuda_graph)
-    batcher = Batcher(model, limits)
+    factory, batcher = model.moe_factory, Batcher(model, _limits(args))
     logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # 5.17 warns whenever a client gives up
     if model.device.type == "cpu":
         _keep_freed_memory()
@@ -40,14 +53,20 @@ def serve(model: Any, listener: socket.socket | None, args: Namespace) -> None:
         run_engine(batcher, None, terminated)
         return
 
-    vocab_size = model.config.get_text_config().vocab_size
-    served = ServedModel(args.model, tokenizer, model.generation_config, vocab_size, batcher.max_model_len)
+    served = replace(served, max_model_len=batcher.max_model_len)
     table = RequestTable(factory.coordinator.size, factory.config.expert_num, args.max_requests)
     if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         _log.warning(f"anyone who can reach {args.host} can use this server; set --api_key")
     with serving(make_app(served, table, args.api_key, args.max_body_bytes), listener) as url:
         _log.info(f"serving {served.name}, with a context of {served.max_model_len} tokens, at {url}")
-        run_engine(batcher, table, terminated)
+        try:
+            run_engine(batcher, table, terminated)
+        finally:
+            _log.info("stopped")
+
+
+def _limits(args: Namespace) -> BatchLimits:
+    return BatchLimits(**{field.name: getattr(args, field.name) for field in fields(BatchLimits)})
 
 
 def _keep_freed_memory() -> None:

@@ -18,7 +18,7 @@ def verdict(family, folder):
         batcher = load(folder)
     except ValueError as error:
         return f"refused: {error}"
-    requests = [request._replace(ignore_eos=True) for request in mixed_requests(4, longest_answer=5)]
+    requests = [request._replace(stop_token_ids=()) for request in mixed_requests(4, longest_answer=5)]
     plain = from_pretrained(folder, device="cpu")
     return (
         "matches"

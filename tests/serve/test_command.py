@@ -15,9 +15,11 @@ from tokenizers import decoders
 
 from rtp_llm_mori.cli.main import main
 from rtp_llm_mori.cli.serve import KEY_VARIABLE
+from rtp_llm_mori.serve.messages import Request
 from tests.commands import Command, all_end
 from tests.serve.clients import KEY, Client, openai, wait_until
-from tests.transformers_host.checkpoints import byte_tokenizer
+from tests.serve.engines import alone
+from tests.transformers_host.checkpoints import byte_tokenizer, small_checkpoint, stock_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 TIMEOUT_S = 4
@@ -128,6 +130,44 @@ def test_ctrl_c_fails_open_requests_and_ends_at_once(spelled):
 def test_bad_flags_are_named(capsys, flags, cause):
     assert main(["serve", "--model", "unread", *flags]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "files", "cause"),
+    [
+        (["--enable_cuda_graph"], {}, "needs one rank, a GPU"),
+        (["--max_model_len", 8193], {}, "the model's context of 8192"),
+        (["--max_model_len", 100, "--kv_cache_tokens", 32], {}, "raise --kv_cache_tokens"),
+        (["--served_model_name", " "], {}, "not empty"),
+        ([], {"tokenizer.json": "{"}, "cannot load the tokenizer"),
+        ([], {"chat_template.jinja": "{% if %}"}, "chat template is broken on line 1"),
+    ],
+)
+def test_flags_and_the_tokenizer_are_checked_before_the_weights(checkpoint, tmp_path, flags, files, cause):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    done = Command("serve", "--model", tmp_path, "--device", "cpu", "--port", 0, *flags).finish()
+    assert done.status == 1 and cause in done.err and "Traceback" not in done.err, done.err
+
+
+def test_the_log_has_a_line_for_each_thing_that_happens(checkpoint):
+    with started(checkpoint, "--served_model_name", "small", "--max_model_len", 20) as server:
+        assert server.client.raw("/v1/completions", {"model": "small", "prompt": "a" * 5})[0] == 400
+        server.process.terminate()
+        lines = server.command.finish().err.splitlines()
+    said = ["starting", "TorchExperts", "serving small, with a context of 20 ", "400 for POST", "shutting", "stopped"]
+    assert len(lines) == len(said) and all(map(str.__contains__, lines, said)), lines
+
+
+def test_an_answer_ends_at_the_tokenizers_end_token(tmp_path):
+    folder, tokenizer = small_checkpoint(tmp_path, "mixtral"), byte_tokenizer()
+    tokens = alone(stock_model(folder), Request("", tokenizer.encode("Once"), 1))
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(tokens[0])
+    tokenizer.save_pretrained(folder)
+    with started(folder) as server:
+        reply = server.client.complete(byte_tokenizer().encode("Once"))
+    assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("", "stop", 1)
 
 
 def test_a_taken_port_is_named_before_the_model_loads(capsys):

@@ -12,7 +12,7 @@ quick = settings(max_examples=200, derandomize=True, deadline=None, database=Non
 
 
 def deltas(tokenizer, tokens, continues_text=False):
-    detokenizer = Detokenizer(tokenizer, continues_text)
+    detokenizer = Detokenizer(tokenizer.backend_tokenizer, continues_text)
     return [detokenizer.push([token], at == len(tokens)) for at, token in enumerate(tokens, 1)]
 
 
@@ -42,10 +42,10 @@ def test_a_stray_byte_after_a_whole_character_loses_no_text():
 @quick
 @given(st.lists(st.text("abc", max_size=3), min_size=1), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_are_found_across_deltas_and_never_shown(parts, strings):
-    stops, seen, shown = StopStrings(strings), "", ""
+    stops, seen, shown = StopStrings(list(map(list, strings))), "", ""
     for at, part in enumerate(parts, 1):
         seen += part
-        shown += stops.push(part, at == len(parts))
+        shown += "".join(stops.push(part, at == len(parts)))
         assert stops.found == any(string in seen for string in strings)
         if stops.found:
             break
@@ -53,5 +53,5 @@ def test_stop_strings_are_found_across_deltas_and_never_shown(parts, strings):
 
 
 def test_only_a_possible_start_of_a_stop_string_is_held_back():
-    stops = StopStrings(["END"])
-    assert [stops.push(part, False) for part in ("the E", "N", "OUGH")] == ["the ", "", "ENOUGH"]
+    stops = StopStrings([list("END")])
+    assert ["".join(stops.push(part, False)) for part in ("the E", "N", "OUGH")] == ["the ", "", "ENOUGH"]

@@ -2,10 +2,10 @@ import pytest
 import torch
 import transformers
 
-from rtp_llm_mori.serve.batcher import BatchLimits
+from rtp_llm_mori.serve.limits import BatchLimits
 from rtp_llm_mori.serve.messages import Request
 from tests.ranks import own_gpu, run_ranks
-from tests.serve.engines import alone, load, mixed_requests, serve_requests
+from tests.serve.engines import alone, finish, load, mixed_requests, outputs_of, serve_requests
 from tests.transformers_host.checkpoints import (
     EOS,
     read_tensors,
@@ -21,16 +21,6 @@ CACHES_LATENTS = hasattr(transformers.ContinuousBatchingConfig, "page_size")
 def routed_pairs(requests, answers):
     """An answer's last token never enters the model."""
     return PAIRS_PER_TOKEN * sum(len(o.prompt) + len(answer) - 1 for o, answer in zip(requests, answers, strict=True))
-
-
-def finish(batcher):
-    tokens = {}
-    for _ in range(2000):
-        if not (outputs := batcher.step()) and not batcher._requests:
-            return tokens
-        for output in outputs:
-            tokens.setdefault(output.id, []).append(output.error or output.token)
-    pytest.fail("the scheduler is stuck")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +64,7 @@ def test_padding_for_graphs_changes_neither_tokens_nor_counts(checkpoint):
 def test_a_request_may_fill_the_context(tmp_path, family):
     batcher = load(small_checkpoint(tmp_path, family), kv_cache_tokens=768, max_batch_tokens=256)
     assert 256 <= batcher.max_model_len < 2048
-    batcher.add(Request("long", [7] * (batcher.max_model_len - 3), 3, ignore_eos=True))
+    batcher.add(Request("long", [7] * (batcher.max_model_len - 3), 3))
     assert [type(token) for token in finish(batcher)["long"]] == [int] * 3
 
 
@@ -91,7 +81,7 @@ def test_a_cached_prefix_changes_no_token(checkpoint):
 def crowded(checkpoint):
     """Three prompts that fill the cache, so that their answers cannot all grow."""
     batcher = load(checkpoint, kv_cache_tokens=80, max_batch_tokens=128)
-    requests = [Request(str(n), [n] * 26, 12, temperature=1, seed=n, ignore_eos=True) for n in range(3)]
+    requests = [Request(str(n), [n] * 26, 12, temperature=1, seed=n) for n in range(3)]
     for request in requests:
         batcher.add(request)
     return batcher, requests
@@ -113,14 +103,44 @@ def test_evicted_requests_resume_when_the_running_ones_are_cancelled(checkpoint)
     assert set(finish(batcher)) == evicted != set()
 
 
-def test_the_end_of_text_stops_a_request_unless_it_is_ignored(checkpoint):
-    batcher = load(checkpoint)
-    [first] = alone(stock_model(checkpoint), Request("", [1, 2], 1))
-    batcher._model.generation_config.eos_token_id = [EOS, first]
-    batcher.add(Request("stops", [1, 2], 1))
-    batcher.add(Request("goes on", [1, 2], 2, ignore_eos=True))
-    ends = [(output.id, output.finish_reason) for output in batcher.step() + batcher.step()]
-    assert ends == [("stops", "stop"), ("goes on", None), ("goes on", "length")]
+def test_a_stop_token_ends_a_request_but_not_before_min_tokens(checkpoint):
+    batcher, prompt = load(checkpoint), [1, 2]
+    first, second = stock_model(checkpoint)(torch.tensor([prompt])).logits[0, -1].topk(2).indices.tolist()
+    batcher.add(Request("stops", prompt, 2, stop_token_ids=[EOS, first]))
+    batcher.add(Request("goes on", prompt, 1))
+    batcher.add(Request("too early", prompt, 1, stop_token_ids=[first], min_tokens=1))
+    ends = [(output.id, output.token, output.finish_reason) for output in batcher.step()]
+    assert ends == [("stops", first, "stop"), ("goes on", first, "length"), ("too early", second, "length")]
+
+
+def assert_stock_logprobs(stock, request, outputs, atol=1e-4):
+    tokens = request.prompt + [output.token for output in outputs]
+    expected = stock(torch.tensor([tokens[:-1]], device=stock.device)).logits[0].float().log_softmax(1).cpu()
+    rows = [*outputs[0].prompt_logprobs, *(output.logprobs for output in outputs)]
+    assert [row[0][0] for row in rows] == tokens[1:]
+    ids, logprobs = torch.tensor(rows).unbind(2)
+    torch.testing.assert_close(logprobs, expected.gather(1, ids.long()), atol=atol, rtol=0)
+    torch.testing.assert_close(logprobs[:, 1:], expected.topk(request.logprobs).values, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cache"),
+    [("granitemoe", {"logits_scaling": 6.0}, 4096), ("gpt_oss", {}, 4096), ("mixtral", {}, 128)],
+    ids=["scaled logits, cached prefixes", "sliding window", "evictions"],
+)
+def test_log_probabilities_are_the_models_own_for_prompts_read_in_parts(tmp_path, family, changes, cache):
+    stock = stock_model(small_checkpoint(tmp_path, family, **changes))
+    batcher = load(tmp_path, kv_cache_tokens=cache, max_batch_tokens=40)
+    plain = mixed_requests(6)
+    scored = [it._replace(id=f"scored {it.id}", logprobs=2, prompt_logprobs=True) for it in plain]
+    answers = finish(batcher, *plain)
+    for pair in zip(plain, scored, strict=True):
+        for request in pair:
+            batcher.add(request)
+    outputs = outputs_of(batcher)
+    for request, twin in zip(scored, plain, strict=True):
+        assert_stock_logprobs(stock, request, outputs[request.id])
+        assert [it.token for it in outputs[request.id]] == [it.token for it in outputs[twin.id]] == answers[twin.id]
 
 
 def test_nan_logits_fail_the_request(tmp_path):
@@ -130,6 +150,20 @@ def test_nan_logits_fail_the_request(tmp_path):
     answers, table = serve_requests(load(tmp_path), mixed_requests(2))
     assert all(len(answer) == 1 and "NaN" in answer[0] for answer in answers)
     assert table.open_requests == [0]
+
+
+def _score_on_gpu(folder):
+    device = own_gpu()
+    batcher, request = load(folder, device, enable_cuda_graph=True), Request("", [*range(100)], 4, logprobs=2)
+    batcher.add(request._replace(prompt_logprobs=True))
+    with batcher.factory:
+        assert_stock_logprobs(stock_model(folder).to(device), request, outputs_of(batcher)[""], atol=0.1)
+
+
+@pytest.mark.gpu
+def test_log_probabilities_on_a_gpu_with_graphs(tmp_path):
+    folder = small_checkpoint(tmp_path, "qwen3_moe", torch.float16, num_experts=2)  # no routing to flip
+    run_ranks(1, _score_on_gpu, folder, deadline_s=240)
 
 
 def _serve_on_gpu(folder, requests, limits):

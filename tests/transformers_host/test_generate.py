@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 from transformers import GenerationConfig, LlamaConfig
 
+from rtp_llm_mori.hosts.transformers.generate import Generation
 from tests import commands
+from tests.serve.engines import LONGROPE
 from tests.transformers_host.checkpoints import (
     EOS,
     byte_tokenizer,
@@ -45,7 +48,7 @@ def test_two_ranks_answer_in_order_and_report_once(tmp_path):
     assert (status, out) == (0, expected), err
     assert err.count("TorchDistributedRouter + TorchExperts") == err.count("tokens/s") == 1
     assert f"{sum(map(len, answers))} tokens in" in err
-    assert err.count("Loading experts:   0%") == 1
+    assert len(err.splitlines()) == 2, "a redirected log has no progress bars, and no reasons unless asked"
     assert "warn" not in err.lower()
 
 
@@ -76,17 +79,39 @@ def test_a_tilde_in_the_path_and_a_byte_order_mark_in_the_template_change_nothin
     assert generate("--model=~/model", "--prompt", "Why?", "--max_new_tokens", 6)[:2] == (0, expected)
 
 
-def overflowing_checkpoint(folder):
-    tensors = read_tensors(small_checkpoint(folder, "mixtral"))
-    tensors["lm_head.weight"][5] = torch.nan
+def test_verbose_gives_the_reasons_for_the_strategy(tmp_path):
+    err = generate("--model", small_checkpoint(tmp_path), "--prompt", "a", "--max_new_tokens", 1, "--verbose")[2]
+    assert "TritonExperts" in err
+
+
+@pytest.mark.parametrize("options", [[], ["--ep_size", 2], ["--temperature", 1e-4]])
+def test_a_prompt_that_gives_nan_is_named_and_costs_no_other_its_answer(tmp_path, options):
+    folder = small_checkpoint(tmp_path, "mixtral", chat=False)
+    first, last = (stock_answers(folder, [text])[0] for text in PROMPTS[:2])
+    tensors = read_tensors(folder)
+    tensors["model.embed_tokens.weight"][EOS] = torch.nan
     write_tensors(folder, tensors)
-    return folder
+    prompts = ["--prompt", PROMPTS[0], "--prompt", "<eos>", "--prompt", PROMPTS[1]]
+    status, out, err = generate("--model", folder, *prompts, "--max_new_tokens", 6, *options)
+    assert (status, out, err.count("error:")) == (1, f"{first}\n\n\n{last}", 1), err
+    assert "no answer to prompt 2: the model gave NaN" in err
 
 
-def test_nan_logits_on_one_rank_end_the_command_with_their_name(tmp_path):
-    status, out, err = generate("--model", overflowing_checkpoint(tmp_path), "--prompt", "a", "--ep_size", 2)
-    assert (status, out, err.count("error:")) == (1, "", 1), err
-    assert "the model gave NaN" in err
+def test_under_longrope_a_long_prompt_changes_no_short_ones_answer(tmp_path):
+    folder, texts = small_checkpoint(tmp_path, "mixtral", chat=False, **LONGROPE), [PROMPTS[1], "long " * 20]
+    out = generate("--model", folder, "--prompt", texts[0], "--prompt", texts[1], "--max_new_tokens", 6)[1]
+    assert out == stock_answers(folder, texts)[0]
+
+
+def test_the_tokenizers_end_token_ends_an_answer_and_reasoning_keeps_its_markers(tmp_path):
+    model, tokenizer = stock_model(small_checkpoint(tmp_path, "mixtral", chat=False)), byte_tokenizer(chat=False)
+    first = int(stock_answers(tmp_path, ["Why?"])[1][0][0])
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(first)
+    tokenizer.add_tokens(["[/THINK]"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    generation = Generation(model, ["Why?"], 6, 0)
+    assert generation.run(generation.prompts) == [[first]]
+    assert generation.decode([*tokenizer.encode("a[/THINK]b"), first]) == "a[/THINK]b"
 
 
 def test_bad_input_gets_one_message(tmp_path):
@@ -96,6 +121,8 @@ def test_bad_input_gets_one_message(tmp_path):
         file.unlink()
     refusing = small_checkpoint(tmp_path / "refusing")
     (refusing / "chat_template.jinja").write_text("{{ raise_exception('begin with a system message') }}")
+    for weights in tmp_path.glob("*/*.safetensors"):
+        weights.unlink()  # each refusal must come before they are read
     (tmp_path / "wide.txt").write_text("Why?", encoding="utf-16")
     (tmp_path / "blank.txt").write_text("\n \n")
     for arguments, message in [
@@ -110,9 +137,10 @@ def test_bad_input_gets_one_message(tmp_path):
         (["--prompt", "a", "--max_new_tokens", 0], "--max_new_tokens is 0"),
         (["--prompt", "a", "--temperature", -1], "--temperature is -1"),
         (["--prompt", "a"], "context of 64"),
+        (["--prompt", "a " * 10**6], "prompt 1: it has more tokens than the context of 64"),
         (["--prompt", "a", "--model", tmp_path / "absent"], "there is no folder"),
         (["--prompt", "a", "--model", untokenized], "tokenizer"),
-        (["--prompt", "a", "--use_mori_ep"], "MoRI"),
+        (["--prompt", "a", "--max_new_tokens", 1, "--use_mori_ep"], "MoRI"),
     ]:
         status, out, err = generate("--model", folder, *arguments)
         assert (status, out, err.count("error:")) == (1, "", 1), err
