@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="also time each pair, and print a report; the text goes to standard error"
     )
-    add_format_flag(parser, "of the random weights (default: bf16 and every quantised one)")
+    add_format_flag(parser, "of the random weights (default: all that can hold the shape, some briefly)")
     add_flags(parser, (*SHAPE_FIELDS, *(name for name in RUNTIME_FIELDS if name not in NOT_FOR_TOOLS)))
 
 

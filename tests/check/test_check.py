@@ -208,10 +208,11 @@ def test_a_wrong_router_is_caught(checked, fault):
     assert report["timings"] == []
 
 
-def test_by_default_every_format_gets_every_feature(checked):
+def test_by_default_every_format_and_feature_is_tried(checked):
     report = checked(int, "--executor torch --hidden_size 128 --intermediate_size 128 --expert_num 2", 1, features=True)
     tried = {(each["format"], each["feature"]) for each in report["features"]}
-    assert report["passed"] and tried >= set(product(FORMATS_BY_NAME, ("gelu", "biases", "clamp", "wire fp8")))
+    assert report["passed"] and {format for format, _ in tried} == set(FORMATS_BY_NAME)
+    assert tried >= set(product(("fp32", "fp8_channel", "nvfp4", "int4"), ("gelu", "biases", "clamp", "wire fp8")))
     assert tried >= {("fp16", "plain"), ("fp8_block", "float16 tokens"), ("mxfp4", "fp4 activations")}
 
 
@@ -237,6 +238,7 @@ def ignoring(what):
         ("activation", {"relu", "gpt_oss"}),
         ("swiglu_limit", {"clamp", "gpt_oss clamp"}),
         ("swiglu_alpha", {"gpt_oss alpha"}),
+        ("situ_linear_beta", {"situ caps"}),
         ("the usual clamp", {"gpt_oss"}),
     ],
 )

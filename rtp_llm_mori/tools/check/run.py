@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch.distributed as dist
 
 from rtp_llm_mori.config import MoeConfig
 from rtp_llm_mori.factory import FusedMoeFactory
-from rtp_llm_mori.formats import BF16, DENSE_FORMATS, FORMATS_BY_NAME, Format
+from rtp_llm_mori.formats import BF16, FORMATS_BY_NAME, Format
+from rtp_llm_mori.formats.base import expert_shapes
 from rtp_llm_mori.measure.memory import require_room
 from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -49,19 +51,17 @@ def run_check(
         sharded = ShardedRun.of(model, options, device)
         cases = list({(case.format, case.has_bias): case for case, _ in sharded.layers}.values())
     else:
-        cases = _random_cases(options, _formats(formats), device, capacities[0])
+        cases = _random_cases(options, formats, device, capacities[0])
     devices, verdicts = from_all_ranks(environment.Device.of(cases[0])), list(map(environment.Verdicts.of, cases))
     report = Report(devices, libraries(), environment.environment(), cases[0].config.to_dict(), verdicts)
     printer.environment(report)
     passed = [pair for case in cases for pair in _try_pairs(case, capacities, report, printer)]
     if not model:  # which has all the features that matter to it
         printer.say("The same with each feature that an executor does not decline")
-        # Unless formats were named, the other unquantised ones get these trials, and no others.
-        others = [] if formats else [format for format in DENSE_FORMATS.values() if format != BF16]
         for case in cases:
             _try_features({name: it for name, it in features(case).items() if name != PLAIN}, report, printer)
-        for format in others:
-            _try_features(features(replace(cases[0], format=format, dtype=format.dtype)), report, printer)
+        for other in () if formats else _other_cases(cases):
+            _try_features({PLAIN: other} if other.format.quantized else features(other), report, printer)
     if timed:
         printer.say("Microseconds for the layer (and for its experts alone) at each number of tokens a rank")
         for pair in passed:
@@ -80,13 +80,34 @@ def run_check(
 
 
 def _formats(names: Sequence[str] | None) -> list[Format]:
+    """By default bf16, and the first and the last of each family of quantised formats, which differ most."""
     if names:
         return [FORMATS_BY_NAME[name] for name in dict.fromkeys(names)]
-    return [BF16, *sorted((it for it in FORMATS_BY_NAME.values() if it.quantized), key=lambda it: -it.bits)]
+    quantized = [format for format in FORMATS_BY_NAME.values() if format.quantized]
+    families = [list(family) for _, family in groupby(quantized, type)]
+    return list(dict.fromkeys([BF16, *(family[end] for family in families for end in (0, -1))]))
+
+
+def _other_cases(cases: Sequence[LayerSpec]) -> list[LayerSpec]:
+    """Of the formats that `cases` lack, those that can hold their shape."""
+    first, others = cases[0], []
+    for format in FORMATS_BY_NAME.values():
+        if all(format != case.format for case in cases) and _holds(format, first.config):
+            others.append(replace(first, format=format, dtype=RandomLayer(first.config, format).dtype))
+    return others
+
+
+def _holds(format: Format, config: MoeConfig) -> bool:
+    try:
+        for shape in expert_shapes(config.hidden_size, config.intermediate_size).values():
+            format.shapes(shape)
+    except ValueError:
+        return False
+    return True
 
 
 def _random_cases(
-    options: dict[str, Any], formats: Sequence[Format], device: torch.device, capacity: int
+    options: dict[str, Any], names: Sequence[str] | None, device: torch.device, capacity: int
 ) -> list[LayerSpec]:
     hidden, inner = WIDTHS[device.type]
     experts = options.get("expert_num", EXPERTS_PER_RANK * dist.get_world_size())
@@ -97,6 +118,7 @@ def _random_cases(
         "moe_k": min(MAX_SLOTS, experts),
     }
     config = MoeConfig.from_env(**shape | options)
+    formats = [format for format in _formats(names) if names or _holds(format, config)]
     for format in formats:
         require_room(RandomLayer(config, format, device), dist.get_world_size(), capacity)
     with FusedMoeFactory(config) as factory:
