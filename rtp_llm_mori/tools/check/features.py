@@ -15,7 +15,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "gpt_oss clamp": {"activation": "gpt_oss", "swiglu_limit": 1.0},
     "gpt_oss alpha": {"activation": "gpt_oss", "swiglu_alpha": 0.3},
     "silu_then_clamp": {"activation": "silu_then_clamp", "swiglu_limit": 1.0},
-    "situ caps": {"activation": "situ", "situ_beta": 1.0, "situ_linear_beta": 0.5},
+    "situ caps": {"activation": "situ", "situ_beta": 2.0, "situ_linear_beta": 3.0},
     "relu2 clamp": {"activation": "relu2", "swiglu_limit": 1.0},
 }
 

@@ -33,9 +33,11 @@ _OPERATORS = (
 _KERNELS = (
     (REST, _INDUCTOR),
     (ROUTING, MORI.pattern),
-    (ROUTING, r"^(remap_ids|pack_blocks)$"),  # ours
+    (ROUTING, r"^(pack_(blocks|routes)|unpack_rows|stamp|void_unless_alike|join_slices)$"),  # ours
+    (ROUTING, r"^((re)?map_ids|level_ranks|pick_replicas)$"),
+    (GATE, r"^choose_experts$"),
     (EXPERTS, r"^(count_segments|sort_pairs|quantize_(rows|to_pairs|inner)|grouped_gemm|sum_slots|expand_rows)$"),
-    (EXPERTS, r"^(merge_routes|deliver_results)$"),  # ours, around AITER
+    (EXPERTS, r"^(merge_routes|deliver_results|mark_faults)$"),  # ours, around AITER
     # DeepEP, and its ports and forks, which keep its inner namespaces
     (ROUTING, r"deep_ep|dpsk(::|2)ep|(?<![a-zA-Z])(inter|intra)node(_ll)?(::|\d)|nixl_ep|hybrid_ep|nccl_ep"),
     (ROUTING, r"(uccl|mooncake).{0,40}(dispatch|combine)"),
