@@ -92,6 +92,9 @@ void MoeConfig::Validate() const {
   if (expert_num && moe_k > expert_num) {
     Refuse("moe_k is ", moe_k, "; it cannot exceed expert_num, ", expert_num);
   }
+  if (expert_num % expert_group_num) {
+    Refuse("expert_group_num is ", expert_group_num, "; it must divide expert_num, ", expert_num);
+  }
 }
 
 Value Option::Get(const MoeConfig& config) const {

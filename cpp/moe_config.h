@@ -15,6 +15,8 @@ namespace rtp_llm_mori {
   X(int64_t, intermediate_size, 0, kModel, Range(1, 1 << 20), "inner width of one expert")                 \
   X(int64_t, expert_num, 0, kModel, Range(1, 1 << 14), "routed experts, over all ranks")                   \
   X(int64_t, moe_k, 0, kModel, Range(1, 128), "experts for each token")                                    \
+  X(int64_t, layer_num, 0, kModel, Range(1, 1 << 10), "the model's layers, dense ones included")           \
+  X(int64_t, expert_group_num, 1, kModel, Range(1, 1 << 14), "groups of experts that the gate routes by")  \
   X(std::string, activation, "silu", kModel,                                                               \
     OneOf({"silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "silu_then_clamp", "situ", "relu2"}),           \
     "the function between an expert's two GEMMs")                                                          \
@@ -26,6 +28,7 @@ namespace rtp_llm_mori {
   X(std::string, activation_dtype, "auto", kModel, OneOf({"auto", "bfloat16", "float16", "float32"}),      \
     "dtype of the tokens; auto is that of the weights, or bfloat16 if they are quantised")                 \
   X(bool, fp4_activations, false, kModel, Any(), "the MXFP4 checkpoint was made for MXFP4 activations")    \
+  X(bool, weight_on_input, false, kModel, Any(), "routing weights scale experts' inputs, not outputs")     \
   X(int64_t, tp_size, 1, kModel, Range(1, 1 << 14), "consecutive ranks that hold the same tokens")         \
   X(bool, partial_sums, false, kModel, Any(), "all ranks hold the same tokens, and the host adds them up") \
   X(bool, use_mori_ep, false, kRuntime, Any(), "carry tokens between ranks with MoRI")                     \
@@ -38,6 +41,11 @@ namespace rtp_llm_mori {
   X(std::string, executor, "auto", kRuntime, Any(), "insist on this executor")                             \
   X(std::string, wire_format, "auto", kRuntime, OneOf({"auto", "none", "fp8", "mxfp4"}),                   \
     "quantise tokens before sending them; auto does so only where the executor would anyway")              \
+  X(std::string, placement_file, "", kRuntime, Any(), "where experts start, from the balance command")     \
+  X(int64_t, redundant_expert, 0, kRuntime, Range(0, 512), "spare slots for replicas, over all ranks")     \
+  X(int64_t, rebalance_steps, 0, kRuntime, Range(0, 1e9),                                                  \
+    "move experts to suit their load every so many steps; 0 is never")                                     \
+  X(std::string, save_load_file, "", kRuntime, Any(), "record each expert's tokens in this load file")     \
   X(std::string, tuning_file, "", kRuntime, Any(), "launch settings written by the tune command")
 
 struct MoeConfig {

@@ -18,6 +18,8 @@ class MoeConfig:
     intermediate_size: int
     expert_num: int
     moe_k: int
+    layer_num: int
+    expert_group_num: int
     activation: str
     swiglu_limit: float
     swiglu_alpha: float
@@ -25,6 +27,7 @@ class MoeConfig:
     situ_linear_beta: float
     activation_dtype: str
     fp4_activations: bool
+    weight_on_input: bool
     tp_size: int
     partial_sums: bool
     use_mori_ep: bool
@@ -34,6 +37,10 @@ class MoeConfig:
     router: str
     executor: str
     wire_format: str
+    placement_file: str
+    redundant_expert: int
+    rebalance_steps: int
+    save_load_file: str
     tuning_file: str
     def __init__(self, **fields: Any) -> None: ...
     @staticmethod

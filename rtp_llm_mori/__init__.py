@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rtp_llm_mori.hosts.transformers import from_pretrained as from_pretrained
     from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert as FakeBalanceExpert
     from rtp_llm_mori.layer.module import FusedMoe as FusedMoe
+    from rtp_llm_mori.rebalance import check_placement as check_placement
     from rtp_llm_mori.routers.base import Handle as Handle
     from rtp_llm_mori.routers.base import Router as Router
     from rtp_llm_mori.spec.activation import Activation as Activation
@@ -47,6 +48,7 @@ _MODULES = {
     "Rows": "spec.rows",
     "agree_on_checkpoint": "comm.checkpoint",
     "build_executor": "factory",
+    "check_placement": "rebalance",
     "from_pretrained": "hosts.transformers",
     "with_heartbeat": "comm.heartbeat",
 }

@@ -2,21 +2,32 @@
 
 import logging
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
+from numbers import Integral
 from types import TracebackType
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from rtp_llm_mori.comm.communicator import is_capturing
 from rtp_llm_mori.comm.coordinator import ALONE, Coordinator, Group
+from rtp_llm_mori.comm.heartbeat import with_heartbeat
 from rtp_llm_mori.comm.step import Steps
-from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
+from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig, is_balanced
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.formats import DENSE_FORMATS
+from rtp_llm_mori.layer.expert_map import ExpertMap, RealRows
 from rtp_llm_mori.layer.module import FusedMoe
+from rtp_llm_mori.layer.shared_expert import append_shared, with_shared_slot
 from rtp_llm_mori.layer.tensor_parallel import Gather, TpGroup
+from rtp_llm_mori.rebalance import Balancer
 from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.routers.local import LocalRouter
 from rtp_llm_mori.spec.activation import Activation
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
@@ -27,7 +38,8 @@ from rtp_llm_mori.strategy.tuned import Tuned
 from rtp_llm_mori.weights import ExpertWeights
 
 _log = logging.getLogger(__name__)
-_MAY_DIFFER = ("timeout_s", "tuning_file")
+_MAY_DIFFER = ("timeout_s", "tuning_file", "placement_file", "save_load_file")
+_MOST_LAYERS = 2**10
 
 
 class FusedMoeFactory:
@@ -45,8 +57,12 @@ class FusedMoeFactory:
         self._routers: dict[tuple[object, ...], Router] = {}
         self._tp: TpGroup | None = None
         self._tp_gather = tp_gather
+        self._real_rows: RealRows | None = None
 
-        coordinator.agree("the configuration", {k: v for k, v in config.to_dict().items() if k not in _MAY_DIFFER})
+        settings = {name: value for name, value in config.to_dict().items() if name not in _MAY_DIFFER}
+        coordinator.agree(
+            "the configuration", settings | {"whether save_load_file is set": bool(config.save_load_file)}
+        )
         _check_shape(config)
         if coordinator.size % config.tp_size:
             raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {coordinator.size}")
@@ -63,6 +79,7 @@ class FusedMoeFactory:
         self._tuned = Tuned.read(config, coordinator)
         hosts = coordinator.exchange("the topology", socket.gethostname())
         self._ranks_per_node = tuple(len(list(ranks)) for _, ranks in groupby(hosts))
+        self._balancer = Balancer(config, coordinator, self._ranks_per_node, self.layers)
         if config.fake_balance_expert and coordinator.rank == 0:
             _log.warning("fake_balance_expert is on: routing is replaced, so the model's output is meaningless")
 
@@ -71,27 +88,48 @@ class FusedMoeFactory:
         """This rank's global ids, in the order that `create` takes their weights."""
         return list(self.placement.local)
 
-    def create(self, weights: ExpertWeights) -> FusedMoe:
-        """The next layer, on the weights' device."""
-        with self._steps.one_thread:
-            return self._create(weights)
+    def create(
+        self, weights: ExpertWeights, layer: int | None = None, shared: ExpertWeights | None = None,
+        *, swiglu_limit: float | None = None, intermediate_size: int | None = None,
+    ) -> FusedMoe:  # fmt: skip
+        """The next layer, on the weights' device, with its experts moved to where the placement has them.
 
-    def _create(self, weights: ExpertWeights) -> FusedMoe:
-        index = len(self.layers)
-        with self.coordinator.all_or_none(f"checking layer {index}"):
-            weights = _checked(weights, self.config, self.placement)
-            case = self.case(weights)
+        `layer` is the model's own number for it, by default one more than the last. `shared` is one expert
+        that every token uses. The keywords overrule the config for this layer.
+        """
+        given = {"swiglu_limit": swiglu_limit, "intermediate_size": intermediate_size}
+        with self._steps.one_thread:
+            return self._create(weights, layer, shared, {name: it for name, it in given.items() if it is not None})
+
+    def _create(
+        self, weights: ExpertWeights, number: int | None, shared: ExpertWeights | None, own: dict[str, float]
+    ) -> FusedMoe:
+        index, mover = len(self.layers), self._balancer.mover
+        with with_heartbeat(self.coordinator, f"checking layer {index}"):  # importing AITER compiles
+            number, config = self._layer_number(number), self.config.replace(**own)
+            weights = _checked(weights, config, self.placement)
+            case = self.case(weights, config)
+            if shared is not None:
+                case = with_shared_slot(case, weights, shared := _checked(shared, config, Placement(1)))
             choice = self._tuned.choose(case)
-        strategy = choice.strategy
+        strategy, device = choice.strategy, case.hardware.device
         kind = {"format": case.format.name, "activation dtype": str(case.dtype), "biases": case.has_bias}
+        given = {"layer": number, "a shared expert": shared is not None, "the layer's own options": own}
         chosen = {"device": case.hardware.arch, "strategy": str(strategy), "tuned token buckets": choice.buckets}
-        self.coordinator.agree(f"layer {index}'s kind", {**kind, **chosen})
-        error_flags = self._steps.error_flags(case.hardware.device)
+        self.coordinator.agree(f"layer {index}'s kind", {**kind, **given, **chosen})
+        error_flags, replicas = self._steps.error_flags(device), self._balancer.first_replicas(number)
+        self._real_rows = self._real_rows or RealRows(device)
+        weights = mover.place(weights, replicas)
         with torch.cuda.device_of(weights.gate_up), self.coordinator.all_or_none(f"building layer {index}"):
             router = self._router(case, strategy, error_flags)
-            executor = strategy.executor(case, weights, error_flags)
+            executor = strategy.executor(case, append_shared(weights, shared) if shared else weights, error_flags)
             choice.apply(router, executor)
-            layer = FusedMoe(index, strategy, router, executor, self._steps, self._tp)
+            expert_map = ExpertMap(case, replicas, self._real_rows, error_flags)
+            if isinstance(router, LocalRouter):
+                expert_map.leave_counting_to(executor)
+            layer = FusedMoe(index, number, strategy, router, executor, expert_map, self._steps, self._tp)
+        if config.rebalance_steps:
+            mover.movable(layer)
         if self.coordinator.rank == 0 and all(
             (it.strategy, it.case.format) != (strategy, case.format) for it in self.layers
         ):
@@ -102,9 +140,23 @@ class FusedMoeFactory:
         return layer
 
     @contextmanager
-    def step(self, num_tokens: int | None = None, *, counts: Sequence[int] | None = None) -> Iterator[Plan]:
-        """Agree once for a whole forward pass. With every rank's `counts` known, nothing is exchanged."""
-        with self._steps.running(self._steps.open_step(num_tokens, counts)) as plan:
+    def step(
+        self, num_tokens: int | None = None, *, counts: Sequence[int] | None = None,
+        real_tokens: int | None = None, warmup: bool = False,
+    ) -> Iterator[Plan]:  # fmt: skip
+        """Agree once for a whole forward pass. With every rank's `counts` known, nothing is exchanged.
+
+        Rows from `real_tokens` on are padding, which adds no load. In a `warmup` step, which must be one on
+        every rank, all are; no expert moves, and it may take any time.
+        """
+        with self._steps.running(self._steps.open_step(num_tokens, counts), watched=not warmup) as plan:
+            if real_tokens is not None and not (isinstance(real_tokens, Integral) and real_tokens >= 0):
+                raise ValueError(f"real_tokens is {real_tokens!r}; pass an int from 0, or None for all")
+            real_tokens = 0 if warmup else real_tokens
+            if not warmup or counts is None:  # without counts a rank may be draining, and it takes any step for one
+                self._balancer.begin_step(plan, real_tokens != 0 and num_tokens != 0)
+            if self._real_rows:
+                self._real_rows.set(None if real_tokens is None else int(real_tokens))
             yield plan
 
     @property
@@ -124,11 +176,39 @@ class FusedMoeFactory:
         with self._steps.one_thread:
             while plan := self._steps.plan_for_others():
                 with self._steps.running(plan):
+                    self._balancer.begin_step(plan, has_real_tokens=False)
                     self.idle()
 
-    def warmup(self) -> None:
+    def expert_load(self) -> Tensor:
+        """int64 [model's layer, expert] on the CPU: the real tokens that have chosen each so far, on all ranks."""
+        recorder = self._balancer.recorder
+        with self._between_steps("expert_load"):
+            recorder.advise(counts := recorder.total())
+        return recorder.by_model_layer(counts)
+
+    def rank_load(self, load: Tensor) -> Tensor:
+        """[model's layer, rank]: each rank's pairs of `load`, with the experts where they are now. It is local."""
+        pairs = np.zeros((len(load), self.coordinator.size))
         for layer in self.layers:
-            layer.warmup()
+            pairs[layer.number] = layer.expert_map.replicas.rank_load(load[layer.number].numpy())
+        return torch.from_numpy(pairs)
+
+    def rebalance(self) -> int:
+        """Move experts to suit the recent load, for as long as that is worth it. Returns how many moved."""
+        with self._between_steps("rebalance"):
+            return self._balancer.rebalance()
+
+    def warmup(self) -> None:
+        """Compile every kernel that any batch could need. Ranks wait for the slowest, however long it takes."""
+        speaks = self.coordinator.rank == 0 and any(it.case.hardware.device.type == "cuda" for it in self.layers)
+        if speaks:
+            _log.info("compiling kernels, which takes minutes the first time")
+        with self._steps.one_thread, with_heartbeat(self.coordinator, "compiling kernels"):
+            for layer in self.layers:
+                start = time.monotonic()
+                layer.warmup()
+                if speaks and (seconds := time.monotonic() - start) > 1:
+                    _log.info(f"compiled layer {layer.index + 1} of {len(self.layers)} in {seconds:.0f} s")
 
     def close(self) -> None:
         """Wait for the other ranks, raise any error not yet reported, and free what the layers share."""
@@ -139,6 +219,8 @@ class FusedMoeFactory:
                 if self.layers and (device := self.layers[0].case.hardware.device).type == "cuda":
                     torch.cuda.synchronize(device)
                 self._steps.finish()
+                if self.config.save_load_file:
+                    self._balancer.recorder.save(self._balancer.recorder.total())
             except BaseException as error:
                 self._steps.abandon(error)
                 raise
@@ -155,18 +237,34 @@ class FusedMoeFactory:
         else:
             self._steps.abandon(error)
 
-    def case(self, weights: ExpertWeights) -> LayerSpec:
+    def case(self, weights: ExpertWeights, config: MoeConfig | None = None) -> LayerSpec:
         """What the strategy for a layer with these weights is chosen by."""
         device = weights.gate_up.device
         if self.layers and device != (first := self.layers[0].case.hardware.device):
             raise ValueError(f"these weights are on {device} and earlier layers on {first}; a rank has one device")
-        return _layer_spec(weights, self.config, self.placement, self._ranks_per_node)
+        slots = replace(self.placement, expert_num=self.config.expert_num + self.config.redundant_expert)
+        return _layer_spec(weights, config or self.config, slots, self._ranks_per_node)
+
+    def _layer_number(self, given: int | None) -> int:
+        if given is None:
+            return self.layers[-1].number + 1 if self.layers else 0
+        if not (isinstance(given, Integral) and 0 <= given < _MOST_LAYERS):
+            raise ValueError(f"layer is {given!r}; pass the model's own number for it, from 0 and below {_MOST_LAYERS}")
+        return int(given)
+
+    @contextmanager
+    def _between_steps(self, method: str) -> Iterator[None]:
+        with self._steps.one_thread:
+            self._steps.check_open()
+            if self.in_step or is_capturing():
+                raise RuntimeError(f"{method}() waits for the device and the other ranks; call it between steps")
+            yield
 
     def _router(self, case: LayerSpec, strategy: Strategy, error_flags: ErrorFlags) -> Router:
         """Layers share a router wherever their tokens look alike."""
         device, tp_size = case.hardware.device, self.config.tp_size
         wire = strategy.wire.quantization if strategy.wire else None
-        key = (strategy.router, case.dtype, wire)
+        key = (strategy.router, case.dtype, wire, case.config.moe_k)
         if key not in self._routers:
             self._routers[key] = strategy.router(case, self.coordinator, error_flags, wire)
         if tp_size > 1:
@@ -185,6 +283,11 @@ def build_executor(config: MoeConfig, weights: ExpertWeights, *, ep_size: int = 
     _check_shape(config)
     if not 0 <= rank < min(ep_size, config.expert_num):
         raise ValueError(f"rank is {rank}; it must be from 0 and below both ep_size ({ep_size}) and expert_num")
+    if config.weight_on_input or is_balanced(config):
+        raise ValueError(
+            "weight_on_input, placement_file, redundant_expert and rebalance_steps are the layer's work, "
+            "which an executor alone cannot do; leave them out, or use FusedMoeFactory"
+        )
     config = config.replace(router="auto", use_mori_ep=False)
     check_libraries(config)
     placement = Placement(config.expert_num, ep_size, rank)

@@ -101,7 +101,7 @@ def test_every_field_survives_pickling_and_printing():
             return True
         return option.choices[-1] if option.choices else option.default + type(option.default)(3)
 
-    fields = {option.name: another(option) for option in MoeConfig.options()}
+    fields = {option.name: another(option) for option in MoeConfig.options()} | {"expert_num": 8}
     for original in (MoeConfig(), MoeConfig(**fields)):
         assert pickle.loads(pickle.dumps(original)) == original == eval(repr(original))
     assert original.to_dict() == fields

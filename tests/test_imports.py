@@ -11,8 +11,8 @@ import rtp_llm_mori
 from rtp_llm_mori.utils.versions import require
 
 PACKAGE = Path(rtp_llm_mori.__file__).parent
-CORE = "utils _C config formats spec weights comm kernels wire routers executors strategy layer factory".split()  # noqa: SIM905
-ORDER = [*CORE, "hosts", "measure", "serve", "tools", "cli", "__main__"]
+CORE = "utils _C config formats spec balancing weights comm kernels wire routers executors strategy layer"
+ORDER = [*CORE.split(), "rebalance", "factory", "hosts", "measure", "serve", "tools", "cli", "__main__"]
 
 
 def imports(path):

@@ -87,7 +87,7 @@ def tensor_parallel_members(rig, device):
 
 
 def placement_version(moe):
-    return moe.placement_version
+    return moe.expert_map.version
 
 
 def every_way(rig):

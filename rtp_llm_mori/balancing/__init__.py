@@ -1,0 +1,1 @@
+"""Which experts go where: load and placement files, and the planner. It needs NumPy, and not torch."""

@@ -1,0 +1,56 @@
+"""What a layer accepts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rtp_llm_mori.spec.layer_spec import LayerSpec
+from rtp_llm_mori.spec.rows import ID_DTYPES
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class InputCheck:
+    """Runs on every call, so it holds what it compares with and reads nothing back from a GPU."""
+
+    def __init__(self, case: LayerSpec, expert_num: int, moe_k: int) -> None:
+        self._device, self._expert_num, self._has_shared = case.hardware.device, expert_num, case.config.moe_k > moe_k
+        self._wanted = (
+            ("hidden_states", case.config.hidden_size, (case.dtype,)),
+            ("topk_weights", moe_k, _FLOATS),
+            ("topk_ids", moe_k, ID_DTYPES),
+        )
+
+    def refusal(self, hidden_states: Any, topk_weights: Any, topk_ids: Any, shared_weights: Any) -> ValueError | None:
+        """Returned and not raised, because the other ranks must be told or kept moving first."""
+        for (name, width, dtypes), given in zip(self._wanted, (hidden_states, topk_weights, topk_ids), strict=True):
+            if refusal := self._of_matrix(name, given, hidden_states, width, dtypes):
+                return refusal
+        if topk_ids.is_cpu and topk_ids.numel() and (largest := int(topk_ids.max())) >= self._expert_num:
+            return ValueError(
+                f"topk_ids holds {largest}; ids must be below expert_num ({self._expert_num}), "
+                "or negative for an empty slot"
+            )
+        return None if shared_weights is None else self._of_shared(shared_weights, hidden_states)
+
+    def _of_shared(self, given: Any, hidden_states: Tensor) -> ValueError | None:
+        if not self._has_shared:
+            return ValueError("shared_weights is given, and this layer has no shared expert; pass shared= to create")
+        column = given[:, None] if isinstance(given, Tensor) and given.ndim == 1 else given
+        return self._of_matrix("shared_weights", column, hidden_states, 1, _FLOATS)
+
+    def _of_matrix(
+        self, name: str, given: Any, hidden_states: Tensor, width: int, dtypes: tuple[torch.dtype, ...]
+    ) -> ValueError | None:
+        if not isinstance(given, Tensor):
+            return ValueError(f"{name} is a {type(given).__name__}; pass a torch.Tensor")
+        shape = given.shape
+        if len(shape) != 2 or shape[1] != width or shape[0] != hidden_states.shape[0]:
+            tokens = "tokens" if given is hidden_states else hidden_states.shape[0]
+            return ValueError(f"{name} has shape {list(shape)}; it must be [{tokens}, {width}]")
+        if given.dtype not in dtypes:
+            return ValueError(f"{name} is {given.dtype}; this layer takes {' or '.join(map(str, dtypes))}")
+        if given.device != self._device:
+            return ValueError(f"{name} is on {given.device}; move it to {self._device}, where the experts are")
+        return None
