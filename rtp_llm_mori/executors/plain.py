@@ -29,6 +29,7 @@ class TorchExperts(Executor):
     formats = tuple(FORMATS_BY_NAME.values())
     activations = ACTIVATION_KINDS
     capturable = False
+    writes_float32 = True
 
     def __init__(self, case: LayerSpec, weights: ExpertWeights, error_flags: ErrorFlags) -> None:
         super().__init__(case, weights, error_flags)
@@ -36,6 +37,7 @@ class TorchExperts(Executor):
             # A slice would keep all the other ranks' experts alive.
             is_slice = part is not None and part.untyped_storage().nbytes() > part.nbytes
             self.register_buffer(name, part.clone() if is_slice else part, persistent=False)
+        self._owns_weights = False
         # In float16 an expert's result can overflow though its weighted sum would not.
         is_safe = case.dtype != torch.float16 and case.format.is_exact_in(case.dtype)
         self._dtype = case.dtype if is_safe else torch.float32
@@ -43,6 +45,13 @@ class TorchExperts(Executor):
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
         return None
+
+    def expert_tensors(self) -> list[Tensor]:
+        if not self._owns_weights:  # until now they may be the caller's, or a mapped file
+            for name, part in list(self.named_buffers(remove_duplicate=False)):
+                setattr(self, name, part.clone())
+            self._owns_weights = True
+        return list(self.buffers())
 
     def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
         live = len(out) if rows.count is None else int(rows.count)

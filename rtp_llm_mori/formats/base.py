@@ -1,6 +1,7 @@
 """What every weight format describes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -23,6 +24,10 @@ class Matrix(NamedTuple):
     scale: Tensor | None = None
     zero: Tensor | None = None  # INT4's zero points
     global_scale: Tensor | None = None  # NVFP4's, one for each projection
+
+
+def map_parts(function: Callable[[Tensor], Tensor], matrix: Matrix) -> Matrix:
+    return Matrix(function(matrix.values), *(None if part is None else function(part) for part in matrix[1:]))
 
 
 def expert_shapes(hidden: int, intermediate: int, gated: bool = True) -> dict[str, MatrixShape]:

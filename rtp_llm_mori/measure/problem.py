@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
-from rtp_llm_mori.formats import DENSE_FORMATS, FORMATS_BY_NAME
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.measure.reference import RandomLayer
 
 
@@ -30,21 +30,13 @@ class Problem:
     @classmethod
     def of_model(cls, name: str, format: str | None = None) -> "Problem":
         """From its config.json alone, and in its own format unless another is given."""
-        from rtp_llm_mori.hosts.transformers.hub import ModelFiles
-        from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
-        from rtp_llm_mori.hosts.transformers.model_config import experts_modules, model_fields
+        from rtp_llm_mori.hosts.transformers.description import Experts
         from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 
         quiet_libraries(show_progress=False)
-        model, quant_config = build_meta_model(ModelFiles(name), "auto")
-        if not (modules := experts_modules(model)):
-            raise ValueError(f"{name} has no standard experts module; give the layer's shape by flags instead")
-        options, dtype = model_fields(modules), model.config.dtype
-        format = format or (quant_config.experts or DENSE_FORMATS[dtype]).name
-        if FORMATS_BY_NAME[format].quantized:
-            options["activation_dtype"] = str(dtype).removeprefix("torch.")
-        options["fp4_activations"] = quant_config.fp4_activations and FORMATS_BY_NAME[format] == quant_config.experts
-        return cls(options, format, any(module.has_bias for module in modules.values()), name)
+        experts = Experts.of(name, FORMATS_BY_NAME[format] if format else None)
+        experts.fields.pop("weight_on_input", None)  # no router or executor sees it
+        return cls(experts.fields, experts.format.name, experts.has_bias, name)
 
     def __str__(self) -> str:
         shape = ",".join(str(self.options[name]) for name in SHAPE_FIELDS)

@@ -92,7 +92,7 @@ LAYOUTS = {
 def quantized_copy(plain, folder, layout):
     """Fill `folder` with quantised weights, and `plain` with the values that they stand for."""
     torch.manual_seed(0)
-    section, applies, rewrite = LAYOUTS[layout]
+    section, applies, rewrite = LAYOUTS[layout] if isinstance(layout, str) else layout
     expanded, packed = read_tensors(plain), {}
     for name, tensor in expanded.items():
         if applies.search(name):

@@ -17,7 +17,7 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
-from tests.transformers_host.sweep import verdict
+from tests.transformers_host.sweep import families, verdict
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
@@ -111,10 +111,14 @@ def test_deepseeks_draft_layer_is_skipped_only_where_the_config_declares_it(tmp_
         ("deepseek_v4", "matches"),  # a clamped gate
         ("minimax_m3_vl_text", "matches"),  # gpt-oss's gate, not interleaved
         ("qwen3_omni_moe_thinker", "matches"),  # its initialiser reaches into the experts
-        ("nemotron_h", "refused: NemotronHExperts has no gate"),
-        ("ernie4_5_vl_moe", "must all be alike"),
+        ("nemotron_h", "matches"),  # no gate
+        ("step3p7", "matches"),  # gate and up stacked apart
+        ("inkling2_text", "matches"),  # soft caps
+        ("muse_spark", "normalises each expert's output"),
     ],
 )
 @torch.no_grad()
 def test_an_unusual_family_matches_stock_or_is_refused_by_name(tmp_path, family, expected):
+    if family not in families():
+        pytest.skip("this Transformers lacks it")
     assert expected in verdict(family, tmp_path)

@@ -6,7 +6,8 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from rtp_llm_mori import from_pretrained
 from rtp_llm_mori.formats import FP8_BLOCK, FP8_CHANNEL, FP32, MXFP4
-from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
+from rtp_llm_mori.formats.mxfp8 import quantize_mxfp8
+from rtp_llm_mori.hosts.transformers.description import Experts
 from tests.transformers_host.checkpoints import (
     assert_same_logits,
     edit_config,
@@ -16,7 +17,15 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
-from tests.transformers_host.quantized import BLOCK_FP8, QUARK_FP4, quantized_copy, quark, quark_fp8
+from tests.transformers_host.quantized import (
+    BLOCK_FP8,
+    LINEAR,
+    quantized_copy,
+    quark,
+    quark_fp8,
+    random_fp8,
+    random_mxfp4,
+)
 
 SEVERAL_BLOCKS = {"hidden_size": 160, "moe_intermediate_size": 192, "intermediate_size": 192}
 
@@ -72,49 +81,33 @@ def test_quantize_rounds_the_experts_and_nothing_else(tmp_path, family):
     assert_same_logits(from_pretrained(folder, device="cpu", quantize="mxfp4"), stock)
 
 
-@pytest.mark.parametrize(
-    ("section", "format"),
-    [
-        ({"quant_method": "FP8", "weight_block_size": [128, 128]}, FP8_BLOCK),
-        ({"quant_method": "fp8", "weight_block_size": None}, FP8_CHANNEL),
-        (quark(quark_fp8("per_channel"), None), FP8_CHANNEL),
-        (quark(quark_fp8("per_block"), None), FP8_BLOCK),
-    ],
-)
-def test_the_config_alone_tells_the_kinds_of_fp8_apart(section, format):
-    assert QuantConfig.of(section).experts is format
+def test_another_name_for_a_known_architecture_loads_as_that(tmp_path):
+    plain = small_checkpoint(tmp_path / "plain", "deepseek_v3")
+    packed = quantized_copy(plain, tmp_path / "packed", "fp8_block")
+    edit_config(packed, model_type="kimi_k2", auto_map={"AutoModelForCausalLM": "own.Model"})
+    write_tensors(packed, read_tensors(packed) | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
+    assert_same_logits(from_pretrained(packed, device="cpu"), stock_model(plain))
 
 
-def test_quarks_rules_for_named_layers_decide_what_the_experts_get():
-    fp8 = quark(quark_fp8("per_channel"), None)["global_quant_config"]
-    for pattern, expected in [("*self_attn*", True), ("*shared_experts*", True), ("*mlp*", False)]:
-        assert (
-            QuantConfig.of(quark(QUARK_FP4, QUARK_FP4, layer_quant_config={pattern: fp8})).fp4_activations is expected
-        )
+def test_mxfp4_experts_beside_fp8_with_e8m0_scales_under_names_without_a_prefix(tmp_path):
+    def write(name, shape):
+        if ".experts." in name:
+            codes, scale, values = random_mxfp4(shape)
+        elif "o_proj" in name:
+            codes, scale = quantize_mxfp8(torch.randn(shape) / 8)
+            values = codes.float() * torch.exp2(scale - 127.0).repeat_interleave(32, 1)
+        else:
+            codes, scale = random_fp8(shape, "per_tensor")[0], torch.tensor([[118]]).byte()
+            values = codes.float() / 512
+        name = name.removeprefix("model.")
+        scale = {name.replace("weight", "scale"): scale.view(torch.float8_e8m0fnu)}
+        return {name: codes.view(torch.int8) if ".experts." in name else codes} | scale, values
 
-
-@pytest.mark.parametrize(
-    ("section", "message"),
-    [
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
-        ({"quant_method": "modelopt"}, "quant_method is 'modelopt'"),
-        ({"bits": 4}, "quant_method is 'none'"),
-        (BLOCK_FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
-        (BLOCK_FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size is \[1, 32\]"),
-        (quark({"dtype": "int4"}, None), "dtype is 'int4'"),
-        (quark(QUARK_FP4, {"dtype": "fp6_e2m3"}), "dtype is 'fp6_e2m3'"),
-        (quark(QUARK_FP4 | {"group_size": 16}, None), "group_size is 16"),
-        (quark([QUARK_FP4, quark_fp8("per_tensor")], None), "fp4 then fp8_e4m3"),
-        (quark(QUARK_FP4, None, export={"weight_format": "fake_quantized"}), "weight_format is 'fake_quantized'"),
-        (quark(QUARK_FP4, None, algo_config=[{"name": "rotation", "r4": True}]), r"rotates activations .*\(r4\)"),
-    ],
-)
-def test_an_unknown_format_is_named_before_any_weight_is_read(tmp_path, section, message):
-    folder = small_checkpoint(tmp_path)
-    (folder / "model.safetensors").unlink()
-    edit_config(folder, quantization_config=section)
-    with pytest.raises(ValueError, match=message):
-        from_pretrained(folder, device="cpu")
+    plain = small_checkpoint(tmp_path / "plain", "qwen3_moe")
+    packed = quantized_copy(plain, tmp_path / "packed", (BLOCK_FP8, LINEAR, write))
+    edit_config(packed, expert_dtype="fp4")
+    assert Experts.of(packed).format == MXFP4
+    assert_same_logits(from_pretrained(packed, device="cpu"), stock_model(plain))
 
 
 def test_fp8_weights_for_unquantised_activations_are_refused_on_a_gpu_only(tmp_path, monkeypatch):
@@ -133,7 +126,7 @@ def test_fp8_weights_for_unquantised_activations_are_refused_on_a_gpu_only(tmp_p
     [
         (lambda scale: None, r"lack their scales.*layers\.1"),
         (lambda scale: scale * torch.nan, r"layers\.1.*NaN"),
-        (lambda scale: torch.ones(3, 3), r"layers\.1.*scales \[3, 3\]"),
+        (lambda scale: torch.ones(3, 3), r"layers\.1.*scale.* \[3, 3\]"),
     ],
 )
 def test_a_missing_or_damaged_scale_is_named(tmp_path, weight, damage, message):

@@ -144,3 +144,17 @@ def check_over_mori(folder):
 @double.needs_wheel
 def test_a_model_runs_over_mori(tmp_path):
     run_ranks(2, check_over_mori, small_checkpoint(tmp_path, "mixtral", torch.bfloat16, hidden_size=256))
+
+
+def load_own_copy(folders):
+    with pytest.raises(ValueError, match="ranks disagree on the checkpoint"):
+        from_pretrained(folders[dist.get_rank()], device="cpu")
+
+
+@pytest.mark.parametrize("differing", ["config", "weights"])
+def test_ranks_with_different_checkpoints_are_refused(tmp_path, differing):
+    changes = {"rms_norm_eps": 0.1} if differing == "config" else {}
+    folders = [small_checkpoint(tmp_path / "first"), small_checkpoint(tmp_path / "second", **changes)]
+    if differing == "weights":
+        write_tensors(folders[1], {name: tensor * 2 for name, tensor in read_tensors(folders[1]).items()})
+    run_ranks(2, load_own_copy, folders)

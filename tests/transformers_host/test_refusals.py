@@ -108,7 +108,7 @@ def test_an_unused_missing_or_misshapen_tensor_is_named(folder, name, shape, mes
     [
         ({"hidden_act": "mish"}, "uses MishActivation, is not supported"),
         ({"hidden_act": "SILU"}, r"config\.json: hidden_act is 'SILU'"),
-        ({"model_type": "new_moe"}, "model_type 'new_moe'"),
+        ({"model_type": "new_moe", "architectures": ["NewMoeForCausalLM"]}, "model_type 'new_moe'"),
         ({"hidden_size": "wide"}, r"config\.json.*hidden_size"),
         ({"num_local_experts": 4}, "input_linear.*says 4 experts"),
         ({"intermediate_size": 16}, r"layers\.0.*intermediate_size 16"),

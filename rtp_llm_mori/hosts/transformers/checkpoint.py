@@ -1,32 +1,31 @@
-"""The tensors in safetensors files, each with its scale, read on demand."""
+"""The tensors in safetensors files, each with its scales, read on demand."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from math import ceil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, FP8_DTYPES
-from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
+from rtp_llm_mori.formats import Matrix
+from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
+from rtp_llm_mori.hosts.transformers.stored_matrix import to_matrix
 
-# Calibrated scales of activations and of the KV cache. The former are computed for each token here,
-# and the latter stays unquantised, so both are at least as precise as the checkpoint expects.
-_CALIBRATION = re.compile(r"[._](input|output|activation|kv|k|v|q|prob)_scale$")
-_FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
-
-
-class Matrix(NamedTuple):
-    """[rows, columns], with a scale as `ExpertWeights` takes it for one expert."""
-
-    values: Tensor
-    scale: Tensor | None = None
+# Calibrated scales of activations and of the KV cache. The former are computed for each token here, or not
+# needed, and the latter stays unquantised, so both are at least as precise as the checkpoint expects.
+_CALIBRATION = re.compile(r"[._](input|output|activation|kv|k|v|q|prob)_((global_)?scale(_ub|_2)?|zero_point)$")
+# What goes with a quantised `{weight}`, which is `{module}.weight` or a stack of experts.
+_COMPANIONS = {
+    "scale": "{weight}_scale_inv {weight}_scale {weight}_scales {weight}_weight_scale {module}.scale {module}.scales",
+    "zero": "{weight}_zero_point {module}.qzeros",
+    "global_scale": "{weight}_scale_2 {weight}_weight_scale_2",
+    "global_divisor": "{weight}_global_scale",
+    "groups": "{weight}_g_idx {module}.g_idx",
+    "shape": "{weight}_shape",
+}
 
 
 @dataclass(frozen=True)
@@ -35,36 +34,43 @@ class Stored:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     read: Callable[[int | None], Tensor]  # one expert of a stack, or else the whole tensor
-    scale: "Stored | None" = None
+    companions: Mapping[str, "Stored"] = field(default_factory=dict)  # by role, such as "scale"
+    quant_config: QuantConfig = field(default_factory=QuantConfig)
 
     @property
     def is_quantized(self) -> bool:
-        return self.dtype.startswith(("F8", "F4")) or (self.dtype in ("U8", "I8") and len(self.shape) > 1)
+        is_packed = self.name.endswith(("qweight", "weight_packed")) or (
+            self.dtype in ("U8", "I8", "I32") and len(self.shape) > 1 and (self.dtype != "I32" or "weight" in self.name)
+        )
+        return self.dtype.startswith(("F8", "F4")) or is_packed
+
+    @property
+    def kind(self) -> str:
+        """What all of a layer's experts must share."""
+        return f"{self.dtype} {list(self.shape)}" + "".join(
+            f", {role} {part.dtype} {list(part.shape)}" for role, part in self.companions.items()
+        )
 
     def read_matrix(self, expert: int | None = None, transposed: bool = False) -> Matrix:
         values = self.read(expert)
-        if self.scale is None:
+        if not self.companions:
             return Matrix(values.mT if transposed else values)
-        scale = self.scale.read(expert)
-        if values.dtype in FP8_DTYPES and scale.is_floating_point() and values.dim() == 2:
-            values, scale = (part.t() if transposed else part for part in (values, scale.float()))
-            rows, columns = values.shape
-            blocks = (ceil(rows / FP8_BLOCK_SIZE), ceil(columns / FP8_BLOCK_SIZE))
-            if scale.shape in ((), (1,), (rows,), (rows, 1)):
-                return Matrix(values, scale.reshape(-1, 1).expand(rows, 1))
-            if scale.shape in (blocks, (1, 1)):
-                return Matrix(values, scale.expand(blocks))
-        elif values.dtype in _FP4_PAIRS and scale.dtype in _E8M0 and scale.dim() == 2:
-            values = values.view(torch.uint8).flatten(1)
-            if values.shape == (len(scale), scale.shape[1] * MX_BLOCK_SIZE // 2):
-                return Matrix(values, scale.view(torch.uint8))
-        raise ValueError(
-            f"{self.name} is {self.dtype} {list(self.shape)} with {self.scale.dtype} scales {list(self.scale.shape)}; "
-            f"that is neither MXFP4 nor FP8 (E4M3) scaled by tensor, row or {FP8_BLOCK_SIZE} x {FP8_BLOCK_SIZE} block"
-        )
+        # A stack's experts may share one scale.
+        parts = {
+            role: part.read(expert if part.shape[:1] == self.shape[:1] else None)
+            for role, part in self.companions.items()
+            if role != "shape"
+        }
+        try:
+            return to_matrix(values, transposed, self.quant_config, **parts)
+        except ValueError as error:
+            scale = self.companions["scale"]
+            raise ValueError(
+                f"{self.name} is {self.dtype} {list(self.shape)} with {scale.dtype} scales {list(scale.shape)}; {error}"
+            ) from None
 
 
-def list_tensors(paths: Iterable[Path], quantized: bool) -> dict[str, Stored]:
+def list_tensors(paths: Iterable[Path], quant_config: QuantConfig) -> dict[str, Stored]:
     """Reads headers only. A quantised tensor is listed under the name it would have unquantised."""
     tensors: dict[str, Stored] = {}
     for path in paths:
@@ -75,18 +81,26 @@ def list_tensors(paths: Iterable[Path], quantized: bool) -> dict[str, Stored]:
         for name in file.offset_keys():
             if name in tensors:
                 raise ValueError(f"{name} is in {path.name} and in another shard; save the model again")
-            header = file.get_slice(name)
-            tensors[name] = Stored(
-                name, header.get_dtype(), tuple(header.get_shape()), partial(_read, path, file, name)
-            )
-    if not quantized:
-        return tensors
+            header, read = file.get_slice(name), partial(_read, path, file, name)
+            tensors[name] = Stored(name, header.get_dtype(), tuple(header.get_shape()), read, {}, quant_config)
+    return _with_companions(tensors) if quant_config.rules else tensors
+
+
+def _with_companions(tensors: dict[str, Stored]) -> dict[str, Stored]:
     for name in list(tensors):
-        if name in tensors and tensors[name].is_quantized:
-            plain = name.removesuffix("_blocks")
-            scales = (f"{plain}_scale_inv", f"{plain}_scale", f"{plain}_scales", f"{plain.removesuffix('weight')}scale")
-            if scale := next((scale for scale in scales if scale in tensors), None):
-                tensors[plain] = replace(tensors.pop(name), scale=tensors.pop(scale))
+        if name not in tensors or not tensors[name].is_quantized:
+            continue
+        weight = re.sub(r"\.qweight$", ".weight", name).removesuffix("_blocks").removesuffix("_packed")
+        found = {
+            role: companion
+            for role, spellings in _COMPANIONS.items()
+            for companion in spellings.format(weight=weight, module=weight.removesuffix(".weight")).split()
+            if companion in tensors
+        }
+        if "scale" in found:
+            if weight != name and weight in tensors:
+                raise ValueError(f"{name} and {weight} are the same weight; save the model again")
+            tensors[weight] = replace(tensors.pop(name), companions={k: tensors.pop(v) for k, v in found.items()})
     return {name: stored for name, stored in tensors.items() if not _CALIBRATION.search(name)}
 
 
@@ -99,7 +113,7 @@ def _read(path: Path, file: Any, name: str, expert: int | None) -> Tensor:
 
 
 def check_scaled(tensors: Iterable[Stored]) -> None:
-    if bare := [stored.name for stored in tensors if stored.is_quantized and stored.scale is None]:
+    if bare := [stored.name for stored in tensors if stored.is_quantized and not stored.companions]:
         raise ValueError(
             f"quantised tensors lack their scales, or the config lacks its quantization_config: {some(bare)}"
         )

@@ -12,6 +12,8 @@ from huggingface_hub.errors import EntryNotFoundError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+# Where some exporters describe their quantisation, and the method that each file stands for.
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 
@@ -33,7 +35,7 @@ class ModelFiles:
             with self._downloading():
                 # The folder is named after its commit, which keeps later files to the same one.
                 self.folder = Path(hf_hub_download(self.name, CONFIG)).parent
-                for optional in (GENERATION_CONFIG, _INDEX):
+                for optional in (GENERATION_CONFIG, _INDEX, *SIDE_FILES):
                     with suppress(EntryNotFoundError):
                         hf_hub_download(self.name, optional, revision=self.folder.name)
         if not self.has(CONFIG):
@@ -50,6 +52,10 @@ class ModelFiles:
         if not isinstance(content, dict):
             raise ValueError(f"{self.folder / file} holds a {type(content).__name__}; it must hold a JSON object")
         return content
+
+    def config_files(self) -> list[Path]:
+        """Those that say what the weights mean."""
+        return [self.folder / file for file in (CONFIG, *SIDE_FILES) if self.has(file)]
 
     def weight_files(self) -> list[Path]:
         """A single file wins over an index, as in Transformers."""
@@ -72,6 +78,12 @@ class ModelFiles:
         except (OSError, ValueError) as error:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise FileNotFoundError(f"{self.name} is not a folder, and the Hub did not supply it: {reason}") from error
+
+
+def config_sections(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config, and then its language model's if it nests one."""
+    nested = (settings.get(key) for key in ("text_config", "llm_config", "ffn_config"))
+    return [settings, *(section for section in nested if isinstance(section, dict))]
 
 
 def _untag_float(entry: dict[str, Any]) -> Any:

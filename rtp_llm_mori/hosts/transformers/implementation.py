@@ -39,7 +39,9 @@ def _take_over(module: Any, dtype: torch.dtype) -> None:
     factory = _factories[key] = _factories.get(key) or FusedMoeFactory(config, ALONE)
 
     stored = StoredExperts(name, module)
-    for part, suffix in product(("gate_up", "down"), ("", "_bias") if module.has_bias else ("",)):
+    for part, suffix in product(
+        ("gate_up" if module.has_gate else "up", "down"), ("", "_bias") if module.has_bias else ("",)
+    ):
         stored.tensors[part + suffix, None] = _as_stored(module, f"{part}_proj{suffix}")
     module.moe = factory.create(stored.read(factory.local_experts, dtype, device))
     module.moe.warmup()
@@ -68,8 +70,8 @@ def _check_owns_weights(module: Any) -> None:
 
 def _as_stored(module: Any, name: str) -> Stored:
     tensor, scale = getattr(module, name).detach(), f"{name}_scale_inv"
-    scaled_by = _as_stored(module, scale) if hasattr(module, scale) else None
-    return Stored(name, str(tensor.dtype), tuple(tensor.shape), tensor.__getitem__, scaled_by)
+    companions = {"scale": _as_stored(module, scale)} if hasattr(module, scale) else {}
+    return Stored(name, str(tensor.dtype), tuple(tensor.shape), tensor.__getitem__, companions)
 
 
 def _refuse_other_implementations(module: Any, args: Any) -> None:

@@ -1,7 +1,7 @@
 """`from_pretrained`: a Transformers model whose experts are sharded over the ranks."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -10,14 +10,19 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.utils import logging
 
-from rtp_llm_mori import Coordinator, FusedMoe, FusedMoeFactory, Group, MoeConfig, with_heartbeat
+from rtp_llm_mori import Coordinator, FusedMoe, FusedMoeFactory, Group, MoeConfig, agree_on_checkpoint, with_heartbeat
+from rtp_llm_mori.formats import MXFP4
+from rtp_llm_mori.formats.fp8 import Fp8
 from rtp_llm_mori.hosts.transformers.checkpoint import check_scaled, list_tensors
-from rtp_llm_mori.hosts.transformers.dense import load_dense
-from rtp_llm_mori.hosts.transformers.experts import claim_experts
+from rtp_llm_mori.hosts.transformers.dense import load_dense, without_unused
+from rtp_llm_mori.hosts.transformers.description import activation_fields, experts_schemes
+from rtp_llm_mori.hosts.transformers.experts import StoredExperts, claim_experts
+from rtp_llm_mori.hosts.transformers.families import serve_skipped_experts, untie_experts
 from rtp_llm_mori.hosts.transformers.hub import ModelFiles
 from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
-from rtp_llm_mori.hosts.transformers.model_config import experts_modules, model_fields
+from rtp_llm_mori.hosts.transformers.model_config import experts_modules, layer_fields
 from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
+from rtp_llm_mori.hosts.transformers.quant_rules import Scheme
 from rtp_llm_mori.hosts.transformers.stepping import drain_after_generate, step_each_forward
 
 
@@ -51,25 +56,38 @@ def from_pretrained(
     with _preparing_together(group, fields):
         options, device = MoeConfig.from_env(**fields), _device(device)
         files = ModelFiles(name_or_path)
-        model, quant_config = build_meta_model(files, dtype)
+        quant_config, model = QuantConfig.read(files), build_meta_model(files, dtype)
         modules = experts_modules(model)
         if not modules:
             raise ValueError(
                 f"{files.name} is a {type(model).__name__}, which is dense or does not use Transformers' "
                 "standard experts module; pass a mixture-of-experts model that does"
             )
-        config = _configure(options, fields, model_fields(modules), model.config.dtype, quant_config)
-        _check_quantization(quantize, quant_config, config, device)
+        (found, own_fields), schemes = layer_fields(modules), experts_schemes(model, quant_config)
+        config = _configure(options, fields, found, model.config.dtype, schemes.values())
+        _check_quantization(quantize, schemes.values(), config, device)
+        tied = untie_experts(model, modules)
+        layers = {
+            path: StoredExperts(path, module, schemes[path].weights, own_fields[path])
+            for path, module in modules.items()
+            if path not in tied
+        }
         if before_weights:
             before_weights(model)
 
     with ExitStack() as on_failure:
         factory = on_failure.enter_context(FusedMoeFactory(config, group))
-        _load_weights(model, modules, files, quant_config, factory, device, bool(quantize))
+        _load_weights(model, layers, files, quant_config, factory, device, bool(quantize))
         on_failure.pop_all()
     model.moe_factory = factory
     model.save_pretrained = _refuse_saving
-    step_each_forward(model, modules, factory)
+    for path, source in tied.items():
+        model.set_submodule(path, model.get_submodule(source))
+    step_each_forward(model, layers, factory)
+    if tied:
+        step_each_forward(model, tied, factory)
+    if factory.coordinator.size > 1:
+        serve_skipped_experts(model)
     drain_after_generate(model, factory)
     return model.requires_grad_(False)
 
@@ -103,37 +121,38 @@ def _device(asked: torch.device | str | int | None) -> torch.device:
 
 
 def _configure(
-    options: MoeConfig, given: dict[str, Any], found: dict[str, Any], dtype: torch.dtype, quant_config: QuantConfig
+    options: MoeConfig, given: dict[str, Any], found: dict[str, Any], dtype: torch.dtype, schemes: Collection[Scheme]
 ) -> MoeConfig:
     found = found | {"activation_dtype": str(dtype).removeprefix("torch.")}
     for name in given.keys() & found.keys():
         if getattr(options, name) != found[name]:
             raise ValueError(f"{name} is {given[name]!r} and the model's is {found[name]!r}; leave it out")
-    return options.replace(**found, fp4_activations=given.get("fp4_activations", quant_config.fp4_activations))
+    # Activations are rounded only if every MXFP4 layer was made for it, or the user asks.
+    allowed = [activation_fields(scheme) for scheme in schemes if scheme.weights == MXFP4]
+    rounding = {name for name in activation_fields(Scheme()) if allowed and all(it[name] for it in allowed)}
+    return options.replace(**found, **dict.fromkeys(rounding - given.keys(), True))
 
 
 def _check_quantization(
-    quantize: str | None, quant_config: QuantConfig, config: MoeConfig, device: torch.device
+    quantize: str | None, schemes: Collection[Scheme], config: MoeConfig, device: torch.device
 ) -> None:
     if quantize is not None and str(quantize).lower() != "mxfp4":
         raise ValueError(f"quantize is {quantize!r}; pass 'mxfp4', or None to keep the checkpoint's format")
-    if quantize and quant_config.is_fp8:
-        raise ValueError("quantize needs unquantised weights, and this checkpoint is FP8; leave it out")
-    if (
-        quant_config.is_fp8
-        and not quant_config.activations
-        and device.type == "cuda"
-        and config.executor.lower() != "torch"
-    ):
+    if quantize and (other := next((it.weights for it in schemes if it.weights not in (None, MXFP4)), None)):
         raise ValueError(
-            "this checkpoint has FP8 weights for unquantised activations (its input_tensors is null), and the GPU "
-            "kernels would quantise them to FP8; use a checkpoint made for that, or set executor to torch"
+            f"quantize needs unquantised weights, and this checkpoint is {other.name.upper()}; leave it out"
+        )
+    weights_only = any(isinstance(it.weights, Fp8) and not it.activations for it in schemes)
+    if weights_only and device.type == "cuda" and config.executor.lower() != "torch":
+        raise ValueError(
+            "this checkpoint has FP8 weights for unquantised activations (its input_activations or input_tensors is "
+            "null), and the GPU kernels would quantise them; use a checkpoint made for that, or set executor to torch"
         )
 
 
 def _load_weights(
     model: Any,
-    modules: dict[str, Any],
+    layers: dict[str, StoredExperts],
     files: ModelFiles,
     quant_config: QuantConfig,
     factory: FusedMoeFactory,
@@ -141,19 +160,22 @@ def _load_weights(
     to_mxfp4: bool,
 ) -> None:
     coordinator = factory.coordinator
+    with with_heartbeat(coordinator, "finding the weights"):
+        shards = files.weight_files()
+    agree_on_checkpoint(coordinator, [*files.config_files(), *shards])
     with with_heartbeat(coordinator, "loading the dense layers"):
-        tensors = list_tensors(files.weight_files(), quantized=quant_config != QuantConfig())
+        tensors = without_unused(model, list_tensors(shards, quant_config))
         check_scaled(tensors.values())
-        layers = claim_experts(model, modules, tensors)
-        load_dense(model, modules.values(), tensors, device)
+        claim_experts(model, layers, tensors)
+        load_dense(model, experts_modules(model).values(), tensors, device)
     quiet = coordinator.rank > 0 or not logging.is_progress_bar_enabled()
-    for layer in (bar := tqdm(layers, "Loading experts", unit="layer", disable=quiet)):
+    for layer in (bar := tqdm(layers.values(), "Loading experts", unit="layer", disable=quiet)):
         with with_heartbeat(coordinator, f"reading {layer.path}"):
             weights = layer.read(factory.local_experts, model.config.dtype, device, to_mxfp4)
         if not factory.layers:
             bar.clear()  # the factory is about to log its strategy
         try:
-            model.set_submodule(layer.path, ShardedExperts(factory.create(weights)).eval())
+            model.set_submodule(layer.path, ShardedExperts(factory.create(weights, **layer.own_fields)).eval())
         except ValueError as error:
             raise ValueError(f"{layer.path}: {error}") from None
         del weights  # an executor that repacks them has its own copy

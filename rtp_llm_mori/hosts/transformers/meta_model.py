@@ -1,5 +1,6 @@
 """A model on the meta device, built from its config.json."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,25 +12,26 @@ from transformers import (
     GenerationConfig,
     __version__,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rtp_llm_mori.formats import DENSE_FORMATS
-from rtp_llm_mori.hosts.transformers.hub import CONFIG, GENERATION_CONFIG, ModelFiles
-from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
+from rtp_llm_mori.hosts.transformers.families import standardize
+from rtp_llm_mori.hosts.transformers.hub import CONFIG, GENERATION_CONFIG, ModelFiles, config_sections
+from rtp_llm_mori.hosts.transformers.quant_config import SECTION_KEYS
 from rtp_llm_mori.utils.errors import describe
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DENSE_FORMATS}
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def build_meta_model(files: ModelFiles, dtype: torch.dtype | str) -> tuple[Any, QuantConfig]:
-    """What `AutoModelForCausalLM` would build, or else the multimodal model. No remote code runs."""
+def build_meta_model(files: ModelFiles, dtype: torch.dtype | str) -> Any:
+    """What `AutoModelForCausalLM` would build, or else the multimodal model, unquantised. No remote code runs."""
     settings = files.read_json(CONFIG)
-    sections = [section for section in (settings, settings.get("text_config")) if isinstance(section, dict)]
-    quant_config = QuantConfig.of(_take(sections, "quantization_config"))
-    saved_dtype = _take(sections, "dtype", "torch_dtype") or "bfloat16"
-    dtype = _dtype(saved_dtype if str(dtype).lower() == "auto" else dtype)
-    model_type = str(settings.get("model_type"))
-    if model_type not in CONFIG_MAPPING:
-        raise ValueError(f"{files.name} has model_type {model_type!r}, which Transformers {__version__} does not know")
+    dtype = saved_dtype(settings) if str(dtype).lower() == "auto" else _dtype(dtype)
+    sections = config_sections(settings)
+    for section, key in product(sections, (*SECTION_KEYS, *_DTYPE_KEYS)):
+        section.pop(key, None)
+    settings["model_type"] = model_type = _model_type(files, settings)
     try:
         config = CONFIG_MAPPING[model_type].from_dict(dict(settings), name_or_path=files.name)
         auto = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
@@ -44,13 +46,25 @@ def build_meta_model(files: ModelFiles, dtype: torch.dtype | str) -> tuple[Any, 
     model.config.name_or_path = model.name_or_path = files.name
     if files.has(GENERATION_CONFIG):
         model.generation_config = GenerationConfig.from_dict(files.read_json(GENERATION_CONFIG))
-    return model.eval(), quant_config
+    standardize(model)
+    return model.eval()
 
 
-def _take(sections: list[dict[str, Any]], *keys: str) -> Any:
-    """Remove every copy of a setting, and return the outermost."""
-    values = [section.pop(key, None) for section in sections for key in keys]
-    return next(filter(None, values), None)
+def saved_dtype(settings: dict[str, Any]) -> torch.dtype:
+    named = (section.get(key) for section in config_sections(settings) for key in _DTYPE_KEYS)
+    return _dtype(next(filter(None, named), "bfloat16"))
+
+
+def _model_type(files: ModelFiles, settings: dict[str, Any]) -> str:
+    """One that Transformers does not know may be a known architecture under a new name, as Kimi-K2 is DeepSeek-V3."""
+    if (model_type := str(settings.get("model_type"))) in CONFIG_MAPPING:
+        return model_type
+    architectures = settings.get("architectures")
+    for known, architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if architectures == [architecture]:
+            model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[known]]
+            return str(model_class.config_class.model_type)  # several types may share the class
+    raise ValueError(f"{files.name} has model_type {model_type!r}, which Transformers {__version__} does not know")
 
 
 def _dtype(asked: object) -> torch.dtype:

@@ -1,101 +1,112 @@
-"""What a checkpoint's `quantization_config` asks for."""
+"""What a model's small files say of its quantisation, and from that the format of each layer's experts."""
 
 import re
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatch
+from functools import cached_property
 from typing import Any
 
-from rtp_llm_mori.formats import FP8_BLOCK, FP8_CHANNEL, MXFP4, Format
-from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
-from rtp_llm_mori.formats.mxfp4 import MX_BLOCK_SIZE
+from rtp_llm_mori.formats.int4_layouts import Int4Layout
+from rtp_llm_mori.hosts.transformers.hub import CONFIG, SIDE_FILES, ModelFiles, config_sections
+from rtp_llm_mori.hosts.transformers.quant_methods import METHODS
+from rtp_llm_mori.hosts.transformers.quant_rules import PLAIN, Names, Rule, Scheme, Section, word
+from rtp_llm_mori.utils.errors import describe
 
-_BLOCK = [FP8_BLOCK_SIZE, FP8_BLOCK_SIZE]
-_ROUTED_EXPERTS = re.compile(r"(?<!shared_)experts")
-_USUAL_EXPERT = "model.layers.0.mlp.experts.0.down_proj"
+SECTION_KEYS = ("quantization_config", "compression_config")
+_EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
+# Checkpoints put their decoder under any of these, and not always the one that their section uses.
+_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
+_PROJECTIONS = {"down": ("down_proj", "w2"), "up": ("up_proj", "w3", "gate_up_proj")}
+_PROJECTIONS |= {"gate": ("gate_proj", "w1", "gate_up_proj")}
 
 
 @dataclass(frozen=True)
 class QuantConfig:
-    """Each tensor's own dtype gives its format, so lists of excluded layers need not be read."""
+    """No rules means unquantised. When weights are read, each tensor's own dtype has the last word."""
 
-    experts: Format | None = None  # None if unquantised
-    activations: Format | None = None  # of the experts
-
-    @property
-    def is_fp8(self) -> bool:
-        return isinstance(self.experts, Fp8)
-
-    @property
-    def fp4_activations(self) -> bool:
-        return self.experts == self.activations == MXFP4
+    rules: tuple[Rule, ...] = ()
 
     @classmethod
-    def of(cls, section: Any) -> "QuantConfig":
+    def read(cls, files: ModelFiles) -> "QuantConfig":
+        try:
+            return cls.of(_section(files))
+        except (AttributeError, LookupError, TypeError, re.error) as error:
+            raise ValueError(f"{files.name} has a malformed quantization_config ({describe(error)})") from error
+
+    @classmethod
+    def of(cls, section: Section) -> "QuantConfig":
         if not section:
             return cls()
-        method = _word(section, "quant_method") if isinstance(section, dict) else section
-        if method == "mxfp4":
-            return cls(MXFP4)
-        if method == "fp8":
-            return _fp8(section)
-        if method == "quark":
-            return _quark(section)
-        raise ValueError(f"the checkpoint's quant_method is {method!r}; use one in fp8, mxfp4 or quark, or unquantised")
-
-
-def _word(section: dict[str, Any], key: str, default: str | None = None) -> str:
-    return str(section.get(key) or default).lower()
-
-
-def _require(section: dict[str, Any], key: str, *known: str) -> None:
-    """The first known value is the default."""
-    if _word(section, key, known[0]) not in known:
-        raise ValueError(f"the checkpoint's {key} is {section[key]!r}; only {' or '.join(known)} can be loaded")
-
-
-def _fp8(section: dict[str, Any]) -> QuantConfig:
-    _require(section, "fmt", "e4m3")
-    _require(section, "activation_scheme", "dynamic", "static")
-    _require(section, "weight_block_size", str(_BLOCK))
-    format = FP8_BLOCK if section.get("weight_block_size") else FP8_CHANNEL
-    return QuantConfig(format, format)
-
-
-def _quark(section: dict[str, Any]) -> QuantConfig:
-    _require(section.get("export") or {}, "weight_format", "real_quantized")
-    algorithms = section.get("algo_config") or []
-    for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
-        if online := [key for key in ("online_r1_rotation", "r3", "r4") if algorithm.get(key)]:
+        if (method := _method(section)) not in METHODS:
             raise ValueError(
-                f"the checkpoint rotates activations as it runs ({', '.join(online)}); use one that does not"
+                f"the checkpoint's quant_method is {word(section, 'quant_method')!r}; use one in "
+                f"{', '.join(METHODS)}, or unquantised"
             )
-    if not (everywhere := section.get("global_quant_config")):
-        raise ValueError("the checkpoint's Quark section has no global_quant_config; export it again with Quark")
-    by_name = {name: _quark_layer(layer) for name, layer in (section.get("layer_quant_config") or {}).items()}
-    by_type = {name: _quark_layer(layer) for name, layer in (section.get("layer_type_quant_config") or {}).items()}
-    usual = by_type.get("Linear", _quark_layer(everywhere))
-    for pattern, quant_config in by_name.items():
-        if _ROUTED_EXPERTS.search(pattern) or fnmatch(_USUAL_EXPERT, pattern):
-            return quant_config
-    return usual
+        excluded = (Rule(Names(section[key]), PLAIN) for key in _EXCLUSIONS if section.get(key))
+        return cls((*excluded, *METHODS[method](section)))
+
+    @cached_property
+    def int4_layout(self) -> Int4Layout | None:
+        layouts = {rule.scheme.int4_layout for rule in self.rules} - {None}
+        if len(layouts) > 1:
+            raise ValueError("the checkpoint mixes two layouts of INT4, such as int4 and uint4; use one that does not")
+        return next(iter(layouts), None)
+
+    @cached_property
+    def group_sizes(self) -> list[int]:
+        return sorted({rule.scheme.group_size for rule in self.rules} - {0})
+
+    def experts_scheme(self, paths: Collection[str], gated: bool = True) -> Scheme:
+        """Of one layer's experts, given the names that their module may go by. Raises if they cannot be loaded."""
+        schemes = {
+            projection: self._scheme(f"{path}{e}.{name}" for path in paths for e in (".0", "") for name in names)
+            for projection, names in _PROJECTIONS.items()
+            if gated or projection != "gate"
+        }
+        if refusal := next((it.refusal for it in schemes.values() if it.refusal), None):
+            raise ValueError(f"{min(paths)}: {refusal}")
+        if len({it.weights for it in schemes.values()}) > 1:
+            formats = ", ".join(f"{name} is {it.weights or 'unquantised'}" for name, it in schemes.items())
+            raise ValueError(f"in {min(paths)}, {formats}; an expert's matrices must share one format")
+        return schemes["down"]
+
+    def check_dense(self, paths: Collection[str]) -> None:
+        if (scheme := self._scheme(paths)).refusal and not scheme.suits_dense:
+            raise ValueError(f"{min(paths)}: {scheme.refusal}")
+
+    def _scheme(self, names: Iterable[str]) -> Scheme:
+        spellings = set(names)
+        tails = {found[0] for name in spellings if (found := re.search(r"\blayers\.\d.*", name))}
+        spellings |= {prefix + tail for prefix in _PREFIXES for tail in tails}
+        return next((rule.scheme for rule in self.rules if any(name in rule.names for name in spellings)), PLAIN)
 
 
-def _quark_layer(layer: dict[str, Any]) -> QuantConfig:
-    return QuantConfig(_quark_format(layer.get("weight")), _quark_format(layer.get("input_tensors")))
+def usual_scheme(schemes: Iterable[Scheme]) -> Scheme:
+    """That of most layers."""
+    return Counter(schemes).most_common(1)[0][0]
 
 
-def _quark_format(spec: Any) -> Format | None:
-    if not spec:
-        return None
-    if isinstance(spec, list):
-        stages = " then ".join(_word(stage, "dtype") for stage in spec)
-        raise ValueError(f"the checkpoint is quantised in stages ({stages}); use one in MXFP4 or FP8")
-    _require(spec, "dtype", "fp8_e4m3", "fp4")
-    if _word(spec, "dtype") == "fp4":
-        _require(spec, "group_size", str(MX_BLOCK_SIZE))
-        _require(spec, "scale_format", "e8m0")
-        return MXFP4
-    if not spec.get("is_dynamic"):
-        _require(spec, "qscheme", "per_tensor", "per_channel", "per_block")
-        _require(spec, "block_size", str(_BLOCK))
-    return FP8_BLOCK if _word(spec, "qscheme") == "per_block" else FP8_CHANNEL
+def _section(files: ModelFiles) -> Section:
+    """From config.json, completed by the side file that some exporters write instead."""
+    configs = config_sections(files.read_json(CONFIG))
+    section: Any = next((it[key] for it in configs for key in SECTION_KEYS if it.get(key)), {})
+    if not isinstance(section, dict):
+        section = {"quant_method": section}
+    for file, method in SIDE_FILES.items():
+        # A checkpoint that was quantised again may still have the side file, or the FP8 section, of its source.
+        if files.has(file) and (not section or _method(section) in (method, "fp8" if method == "modelopt" else method)):
+            side = files.read_json(file)
+            section = {"quant_method": method} | side.get("quantization", side) | section
+            break
+    if section and (dtype := next((it["expert_dtype"] for it in configs if it.get("expert_dtype")), None)):
+        section = {"expert_dtype": dtype} | section
+    return section
+
+
+def _method(section: Section) -> str:
+    method = word(section, "quant_method").replace("-", "_").removesuffix("_marlin")
+    is_modelopts = "quant_algo" in section and word(section, "quant_algo") not in ("none", "mixed_precision")
+    if method.startswith("modelopt") or (method == "fp8" and is_modelopts):
+        return "modelopt"
+    return "modelopt" if method == "none" and "quant_algo" in section else method

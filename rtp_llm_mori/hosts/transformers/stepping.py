@@ -58,5 +58,5 @@ def drain_after_generate(model: Any, factory: FusedMoeFactory) -> None:
 
 
 def _prompt(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
-    candidates = (*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds")))
+    candidates = (*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds", "decoder_input_ids")))
     return next((given for given in candidates if isinstance(given, torch.Tensor)), None)
