@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tabulate import tabulate
 
 from rtp_llm_mori import ErrorFlags, LayerSpec, MoeConfig
 from rtp_llm_mori.balancing.files import read_load
@@ -77,8 +76,9 @@ def main():
             ideal = cost(np.bincount(batches.ravel())).sum() / ranks
             slowest = [np.bincount(it.ranks, cost(pairs(it, batches))).max() for it, pairs in columns.values()]
             ratios.setdefault(tokens, []).append(np.array(slowest) / ideal)
-    rows = [[tokens, *np.mean(layers, 0)] for tokens, layers in ratios.items()]
-    print(tabulate(rows, ["tokens a rank", *columns], "github", floatfmt=("d", *[".3f"] * len(columns))))
+    print(f"| tokens a rank | {' | '.join(columns)} |")
+    for tokens, layers in ratios.items():
+        print(f"| {tokens} | {' | '.join(f'{ratio:.3f}' for ratio in np.mean(layers, 0))} |")
 
 
 if __name__ == "__main__":
