@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rtp_llm_mori.hosts.transformers import from_pretrained as from_pretrained
     from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert as FakeBalanceExpert
     from rtp_llm_mori.layer.module import FusedMoe as FusedMoe
+    from rtp_llm_mori.layer.topk import TopK as TopK
     from rtp_llm_mori.rebalance import check_placement as check_placement
     from rtp_llm_mori.routers.base import Handle as Handle
     from rtp_llm_mori.routers.base import Router as Router
@@ -46,6 +47,7 @@ _MODULES = {
     "PeerError": "utils.errors",
     "Router": "routers.base",
     "Rows": "spec.rows",
+    "TopK": "layer.topk",
     "agree_on_checkpoint": "comm.checkpoint",
     "build_executor": "factory",
     "check_placement": "rebalance",

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from rtp_llm_mori.kernels.expert_map import map_and_count
 from rtp_llm_mori.kernels.tag import TAG_INTS, WORDS, differs, tag_words
 
 PACKED_ROWS = 8  # by each program
@@ -10,13 +11,15 @@ WIDEST = 8192  # values that a program has in flight
 
 
 @triton.jit(
-    do_not_specialize=["tokens", *TAG_INTS], do_not_specialize_on_alignment=["ids", "weights", "scales", "version"]
+    do_not_specialize=["tokens", *TAG_INTS, "first_row", "known"],
+    do_not_specialize_on_alignment=["ids", "weights", "scales", "version", "slots", "counts", "real_rows"],
 )
 def pack_routes(
     ids: tl.tensor, weights: tl.tensor, scales: tl.tensor, tokens: tl.tensor,
     layer: tl.tensor, tokens_per_rank: tl.tensor, version: tl.tensor, table: tl.tensor, bad_id: tl.tensor,
+    slots: tl.tensor, counts: tl.tensor, real_rows: tl.tensor, first_row: tl.tensor, known: tl.tensor,
     new_ids: tl.tensor, new_weights: tl.tensor, labels: tl.tensor,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCALES: tl.constexpr, LABEL: tl.constexpr, ROWS: tl.constexpr,
+    TOP_K: tl.constexpr, SCALES: tl.constexpr, LABEL: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     slot = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
@@ -24,7 +27,9 @@ def pack_routes(
     id, weight = tl.load(ids + at, inside, -1), tl.load(weights + at, inside).to(tl.float32)
     tag = tag_words(layer, tokens_per_rank, version, 0)
     # A real expert with a NaN weight makes the token's sum NaN, and needs no launch after the combine.
-    bad = id >= EXPERTS
+    bad = id >= known
+    if slots is not None:
+        id = map_and_count(id, first_row + row + 0 * slot < tl.load(real_rows), slots, counts, known)
     id = tl.maximum(tl.where(bad, 0, id), -1).to(tl.int32)
     if table is not None:
         id = tl.load(table + id, id >= 0, -1)
@@ -68,7 +73,7 @@ def unpack_rows(
             _copy(after_tag, scales + row * SCALES, SCALES, WIDEST)
         if table is not None:
             id = tl.load(table + id, id >= 0, -1)
-        foreign = differs(tag, theirs, mismatches, True)
+        foreign = differs(tag, theirs, mismatches)
         tl.store(new_ids + at, tl.where(foreign, tl.where(slot == 0, FIRST_LOCAL, -1), id), inside)
         tl.store(new_weights + at, tl.where(foreign, float("nan"), weight), inside)
         if index >= bound:  # no executor will see this row, and combine will read its result

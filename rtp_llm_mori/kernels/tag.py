@@ -23,10 +23,10 @@ def tag_words(layer: tl.tensor, tokens_per_rank: tl.tensor, version: tl.tensor, 
 
 
 @triton.jit
-def differs(mine: tl.tensor, theirs: tl.tensor, mismatches: tl.tensor, reports: tl.tensor) -> tl.tensor:
-    """Whether two tags differ. If `reports`, the words that do are stored as `ErrorFlags.mismatches` has them."""
+def differs(mine: tl.tensor, theirs: tl.tensor, mismatches: tl.tensor) -> tl.tensor:
+    """Whether two tags differ. The words that do are stored as `ErrorFlags.mismatches` has them."""
     both = mine.to(tl.int64) << 32 | theirs.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(mismatches + tl.arange(0, WORDS), both, (mine != theirs) & reports)
+    tl.store(mismatches + tl.arange(0, WORDS), both, (mine != theirs) & (theirs != _REFUSED))
     return tl.max((mine != theirs).to(tl.int32), 0) > 0
 
 
@@ -45,7 +45,7 @@ def void_unless_alike(
     mine = tl.load(tags + RANK * WORDS + word)
     everyone = tl.load(tags + tl.where(rank < RANKS, rank, RANK) * WORDS + word[None, :])
     lowest = tl.min(everyone, 0)
-    if differs(mine, tl.where(lowest != mine, lowest, tl.max(everyone, 0)), mismatches, tl.program_id(0) == 0):
+    if differs(mine, tl.where(lowest != mine, lowest, tl.max(everyone, 0)), mismatches):
         for tile in range(tl.program_id(0), tl.cdiv(values, TILE), tl.num_programs(0)):
             value = tl.cast(tile, tl.int64) * TILE + tl.arange(0, TILE)
             tl.store(out + value, tl.full((TILE,), float("nan"), tl.float32), value < values)
@@ -61,7 +61,7 @@ def join_slices(
     source = slices + slice_rows.to(tl.int64) * (row // share) * WIDTH
     mine = tl.load(own.to(tl.pointer_type(tl.int32)) + word)
     theirs = tl.load(source.to(tl.pointer_type(tl.int32)) + word)
-    foreign = differs(mine, theirs, mismatches, (theirs != _REFUSED) & (row % share + tl.program_id(1) == 0))
+    foreign = differs(mine, theirs, mismatches)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     values = tl.load(source + (HEAD + row % share).to(tl.int64) * WIDTH + column, column < WIDTH)
     values = tl.where(foreign, tl.full((TILE,), float("nan"), tl.float32).to(values.dtype), values)
@@ -77,7 +77,7 @@ class Stamp:
         self(version.new_empty(TAG_WORDS).view(dtype), Tag(0, 0, version))  # compiled now, so never inside a step
 
     def __call__(self, target: Tensor, tag: Tag) -> None:
-        self._launch((1, 1, 1), target, *tag)
+        self._launch((1, 1, 1), target, *tag[:TAG_WORDS])
 
 
 class VoidUnlessAlike:

@@ -44,6 +44,11 @@ class Router(Tunable, ABC):
         if self.roll_call and self.roll_call.on_gpu:
             self.can_stall = True
 
+    @property
+    def maps_ids(self) -> bool:
+        """Whether `dispatch` applies the tag's `id_map`, which saves the layer a launch."""
+        return False
+
     @classmethod
     @abstractmethod
     def declines(cls, case: LayerSpec) -> str | None:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rtp_llm_mori.spec.id_map import IdMap
 from rtp_llm_mori.spec.rows import Rows
 
-TAG_WORDS = 4  # int32, in the order of `Tag`'s fields
+TAG_WORDS = 4  # int32, `Tag`'s first fields
 REFUSED = -1  # as `Tag.held`: this rank refused its input, which is an error of its own
 
 
@@ -18,6 +19,7 @@ class Tag(NamedTuple):
     tokens_per_rank: int  # the plan's, from which its rounds and their sizes follow
     placement_version: Tensor  # [1] int32 on the device, at a fixed address
     held: int = 0  # how many tokens the members of a tensor-parallel group all hold; for its gather alone
+    id_map: IdMap | None = None  # it stays here: the ids are still the model's, for a router that `maps_ids`
 
     def words(self) -> Tensor:
         """On the CPU. A GPU's kernels take the fields as arguments."""

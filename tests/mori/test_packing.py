@@ -8,6 +8,7 @@ import torch
 from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.routers.mori.packing import FusedPacking, Packing
 from rtp_llm_mori.spec.error_flags import ErrorFlags
+from rtp_llm_mori.spec.id_map import IdMap
 from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.spec.tag import Tag
 from tests.kernels.offline import compile_instead_of_launching
@@ -83,8 +84,18 @@ def rows_of_another_round(start, kind):
     assert results[0].sum().item() and not error_flags.take_mismatch()
 
 
+def mapped_and_counted(start, kind):
+    packing, _ = built(kind, device := start())
+    tokens, table = some_tokens(packing), torch.arange(10, dtype=torch.int32, device=device).flip(0)
+    id_map = IdMap(table, torch.zeros_like(table).long(), table.new_full((1,), 12), first_row=3)
+    slots = torch.where(tokens.ids < 0, -1, 9 - tokens.ids)
+    sent = carried(packing, tokens, tag(device)._replace(id_map=id_map))
+    assert torch.equal(sent.ids, slots + (slots > 7))
+    assert torch.equal(id_map.counts, tokens.ids[:9][tokens.ids[:9] >= 0].bincount(minlength=10))
+
+
 @pytest.mark.parametrize(("start", "kind"), [(on_cpu, Packing), *FUSED])
-@pytest.mark.parametrize("scenario", [there_and_back, rows_of_another_round])
+@pytest.mark.parametrize("scenario", [there_and_back, rows_of_another_round, mapped_and_counted])
 def test_rows_arrive_whole_or_else_as_nan_with_the_reason(scenario, start, kind):
     run_ranks(1, scenario, start, kind)
 

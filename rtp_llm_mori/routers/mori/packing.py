@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rtp_llm_mori.routers.mori.buffers import Buffers
 from rtp_llm_mori.spec.error_flags import ErrorFlag, ErrorFlags
+from rtp_llm_mori.spec.id_map import IdMap
 from rtp_llm_mori.spec.rows import ID_DTYPES, Rows
 from rtp_llm_mori.spec.tag import TAG_WORDS, Tag
 from rtp_llm_mori.utils.intmath import cdiv
@@ -29,7 +30,7 @@ class Packing:
         case, wire = buffers.case, buffers.wire
         placement, device, moe_k = case.placement, case.hardware.device, case.config.moe_k
         self._buffers, self._error_flags = buffers, error_flags
-        self.untagged = Tag(-1, 0, torch.zeros(1, dtype=torch.int32, device=device))  # for a round outside any layer
+        self.untagged = Tag(0, 0, torch.zeros(1, dtype=torch.int32, device=device))  # for a round outside any layer
 
         def rows_of(count: int, width: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(count, width, dtype=dtype, device=device)
@@ -54,8 +55,8 @@ class Packing:
 
     def pack(self, tokens: Rows, tag: Tag) -> tuple[Tensor, Tensor, Tensor]:
         """Weights, labels and ids for dispatch. Only the ids are cut to length: MoRI looks at no other's."""
-        count = len(tokens.ids)
-        self._weights[:count], self._ids[:count] = tokens.weights, _looked_up(tokens.ids, self._to_mori)
+        count, slots = len(tokens.ids), tag.id_map.apply_on_cpu(tokens.ids) if tag.id_map else tokens.ids
+        self._weights[:count], self._ids[:count] = tokens.weights, _looked_up(slots, self._to_mori)
         self._labels[:count, :TAG_WORDS] = tag.words()
         if tokens.scale is not None:
             self._scales_in(self._labels, tokens.scale.dtype)[:count] = tokens.scale
@@ -92,22 +93,26 @@ class FusedPacking(Packing):
         shape = (case.config.moe_k, buffers.scale_count, buffers.label_words)
         self._packed_rows, self._most_programs = PACKED_ROWS, _PROGRAMS_PER_SM * case.hardware.num_sms
         self._bad_id = error_flags.flags[ErrorFlag.BAD_ID :]
+        self._unmapped = (None, None, None, 0, placement.expert_num)
         self._pack = {
-            dtypes: Launch(pack_routes, (placement.expert_num, *shape, PACKED_ROWS), num_warps=1)
-            for dtypes in product(ID_DTYPES, {torch.float32, case.dtype})
+            kind: Launch(pack_routes, (*shape, PACKED_ROWS), num_warps=1)
+            for kind in product(ID_DTYPES, {torch.float32, case.dtype}, (False, True))
         }
         widths = (buffers.width, case.config.hidden_size, WIDEST)
         self._unpack = Launch(unpack_rows, (placement.local.start, *shape, *widths), num_warps=4)
-        x, weights, ids, scale = (part if part is None else part[:1].clone() for part in self.unpacked[:4])
-        for id_dtype, weight_dtype in self._pack:  # compiled now, so never inside a step
-            self.pack(Rows(x, weights.to(weight_dtype), ids.to(id_dtype), scale), self.untagged)  # type: ignore
+        x, weights, ids, scale, _ = leading(self.unpacked, 1)
+        zero = self.untagged.placement_version
+        for id_dtype, weight_dtype, maps in self._pack:  # compiled now, so never inside a step
+            tag = self.untagged._replace(id_map=IdMap(zero, zero.long(), zero) if maps else None)
+            self.pack(Rows(x, weights.to(weight_dtype), ids.to(id_dtype), scale), tag)
 
     def pack(self, tokens: Rows, tag: Tag) -> tuple[Tensor, Tensor, Tensor]:
         _, weights, ids, scale, _ = tokens
         if count := ids.shape[0]:
-            self._pack[ids.dtype, weights.dtype](
+            mapping = (*tag.id_map, tag.id_map.table.shape[0]) if tag.id_map else self._unmapped
+            self._pack[ids.dtype, weights.dtype, tag.id_map is not None](
                 (cdiv(count, self._packed_rows), 1, 1), ids, weights, scale, count, *tag[:3],
-                self._to_mori, self._bad_id, self._ids, self._weights, self._labels,
+                self._to_mori, self._bad_id, *mapping, self._ids, self._weights, self._labels,
             )  # fmt: skip
         return self._weights, self._labels, self._ids[:count]
 
@@ -120,6 +125,11 @@ class FusedPacking(Packing):
 
 def packing_for(buffers: Buffers, error_flags: ErrorFlags) -> Packing:
     return (FusedPacking if buffers.case.hardware.device.type == "cuda" else Packing)(buffers, error_flags)
+
+
+def leading(rows: Rows, count: int) -> Rows:
+    x, weights, ids, scale, _ = rows
+    return Rows(x[:count], weights[:count], ids[:count], None if scale is None else scale[:count])
 
 
 def _looked_up(ids: Tensor, table: Tensor | None) -> Tensor:

@@ -15,7 +15,7 @@ from rtp_llm_mori.routers.mori.buffers import WAVE, Buffers, Kernel
 from rtp_llm_mori.routers.mori.heap import HEAP
 from rtp_llm_mori.routers.mori.launch_config import LaunchConfig, MoriTables
 from rtp_llm_mori.routers.mori.library import why_unusable
-from rtp_llm_mori.routers.mori.packing import packing_for
+from rtp_llm_mori.routers.mori.packing import leading, packing_for
 from rtp_llm_mori.routers.mori.timeouts import call_mori
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -84,6 +84,10 @@ class MoriRouter(Router):
         buffers = Buffers(case, cls.kernel, None)
         return buffers.heap_bytes + buffers.private_bytes
 
+    @property
+    def maps_ids(self) -> bool:
+        return type(self).dispatch is MoriRouter.dispatch  # another might pass the rows on without their tag
+
     def default_settings(self, load: int) -> dict[str, Any]:
         return {
             phase: (self._tables and self._tables.find(phase, load)) or launch_config.default(phase, load, self.buffers)
@@ -124,7 +128,7 @@ class MoriRouter(Router):
     def _first_round(self) -> None:
         """An empty one, which loads the kernels outside any graph capture and shows where MoRI's buffers are."""
         packing, sending = self._packing, self.settings(1)["dispatch"].keywords()
-        none = _leading(packing.unpacked, 0)
+        none = leading(packing.unpacked, 0)
         sent = (none.x.view(self._dispatch_dtype), *packing.pack(none, packing.untagged))
         x, weights, labels, ids, count = self._op.dispatch(*sent, **sending)
         self._arrivals = Rows(x.view(self.buffers.token_dtype), weights, ids, labels, count)
@@ -137,7 +141,7 @@ class MoriRouter(Router):
     def _plan_round(self, size: int) -> _Round:
         """Executors size their work by the rows that they see, so show no more than can arrive."""
         bound = self.coordinator.size * size
-        rows = _leading(self._packing.unpacked, bound)._replace(count=self._arrivals.count)
+        rows = leading(self._packing.unpacked, bound)._replace(count=self._arrivals.count)
         dispatch, combine = (self.settings(size)[phase] for phase in launch_config.PHASES)
         combine_input = self._registered if combine.zero_copy else self._private_results()
         combining = combine.keywords() | {"use_external_inp_buf": int(not combine.zero_copy)}
@@ -150,11 +154,6 @@ class MoriRouter(Router):
             with torch.inference_mode(False):
                 self._private = torch.empty_like(self._registered)
         return self._private
-
-
-def _leading(rows: Rows, count: int) -> Rows:
-    x, weights, ids, scale, _ = rows
-    return Rows(x[:count], weights[:count], ids[:count], None if scale is None else scale[:count])
 
 
 class MoriEpIntranodeRouter(MoriRouter):
