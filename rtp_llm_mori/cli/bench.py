@@ -24,6 +24,7 @@ from rtp_llm_mori.cli.problem_flags import (
     MAX_TOKENS,
     add_problem_flags,
     is_first_process,
+    loads,
     problems,
     quiet_factories,
     up_to,
@@ -51,9 +52,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--routing",
         nargs="+",
         type=_routing,
-        default=[None, SKEWED],
         metavar="balanced|skewed|SPREAD",
-        help=f"SPREAD is that of the experts' popularity in logits; skewed is {SKEWED:g} (default: balanced skewed)",
+        help=f"SPREAD: of the experts' popularity, in logits; skewed is {SKEWED:g} (default: both words, or --load_file)",
     )
     parser.add_argument(
         "--timing", nargs="+", type=str.lower, choices=("graph", "eager"), help="default: graph on a GPU, else eager"
@@ -81,13 +81,15 @@ def run(args: Namespace) -> int:
     folder = args.out.expanduser()
     if folder.is_file():
         raise NotADirectoryError(f"--out is {folder}, a file; name a folder")
-    if args.replay and any((args.model, args.shape, args.format, args.ep_size, args.timing, given_fields(args))):
+    planning = (args.model, args.shape, args.format, args.ep_size, args.timing, args.routing, args.load_file)
+    if args.replay and (any(planning) or given_fields(args)):
         raise ValueError("--replay runs its cases as they were recorded; drop the layer's shape and options")
     if args.replay:
         cases = failed_cases(args.replay.expanduser(), folder)
     else:
         ep_size, device = ranks_and_device(args)
-        cases = planned_cases(problems(args, NOT_FOR_TOOLS), args.routing, args.timing, args.tokens, ep_size, device)
+        routings = [*(args.routing or ()), *loads(args, ep_size)] or [None, SKEWED]
+        cases = planned_cases(problems(args, NOT_FOR_TOOLS), routings, args.timing, args.tokens, ep_size, device)
     return int(not run_bench(cases, folder, partial(_launch, args), args.stall_s, args.aiconfigurator))
 
 

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Container
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rtp_llm_mori.cli.flags import add_flags, add_format_flag, given_fields, left_off, spellings
@@ -16,6 +17,7 @@ from rtp_llm_mori.config import RUNTIME_FIELDS, SHAPE_FIELDS, MoeConfig
 
 if TYPE_CHECKING:
     from rtp_llm_mori.measure.problem import Problem
+    from rtp_llm_mori.measure.routing import RecordedLoad
 
 MAX_TOKENS, MAX_SECONDS = 2**24, 10**6
 
@@ -28,7 +30,10 @@ def add_problem_flags(parser: ArgumentParser, without: Container[str]) -> None:
         "--shape", nargs="+", default=[], type=_shape, metavar="H,I,E,K", help="those four at once, for several shapes"
     )
     add_format_flag(parser, "of the weights (default: the model's, or bf16)")
-    parser.add_argument(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")
+    add = parser.add_argument
+    add(*spellings("load_file"), type=Path, metavar="FILE", help="route by this recording of the experts' load")
+    add(*spellings("load_layer"), type=int, nargs="+", metavar="N", help="its layer (default: of median imbalance)")
+    add(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")
     runtime = (name for name in RUNTIME_FIELDS if name not in without)
     add_flags(parser, ("activation", "activation_dtype", "fp4_activations", *runtime))
 
@@ -56,6 +61,14 @@ def problems(args: Namespace, without: Container[str]) -> list[Problem]:
         complete.append(replace(problem, options=options))
     # The widest first, since MoRI's heap is sized by the first layer and cannot grow.
     return sorted(complete, key=lambda problem: -problem.config.hidden_size)
+
+
+def loads(args: Namespace, ep_size: int) -> list[RecordedLoad]:
+    from rtp_llm_mori.measure.routing import recorded_loads
+
+    if args.load_layer and not args.load_file:
+        raise ValueError("--load_layer names a layer of --load_file; pass that too")
+    return recorded_loads(args.load_file.expanduser(), args.load_layer, ep_size) if args.load_file else []
 
 
 def is_first_process() -> bool:

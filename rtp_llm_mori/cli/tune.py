@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rtp_llm_mori.cli.flags import NOT_FOR_TOOLS, spellings
-from rtp_llm_mori.cli.launch import on_ranks
+from rtp_llm_mori.cli.launch import on_ranks, ranks_and_device
 from rtp_llm_mori.cli.problem_flags import (
     MAX_SECONDS,
     MAX_TOKENS,
     add_problem_flags,
     is_first_process,
+    loads,
     problems,
     quiet_factories,
     up_to,
@@ -52,6 +53,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     args.problems, args.out = problems(args, _LEFT_OFF), args.out.expanduser()
+    if len(recorded := loads(args, ranks_and_device(args)[0])) > 1:
+        raise ValueError("all layers share one set of launch settings; give --load_layer one number")
+    args.load = recorded[0] if recorded else None
     if args.out.is_dir():
         raise IsADirectoryError(f"--out is {args.out}, a folder; name a file")
     require_replaceable(args.out)
@@ -63,9 +67,11 @@ def run(args: Namespace) -> int:
 def work(args: Namespace, device: torch.device) -> int:
     from rtp_llm_mori.measure.gpu_busy import require_idle
     from rtp_llm_mori.tools.tune.run import run_tune
+    from rtp_llm_mori.tools.tune.tuner import SearchOptions
 
     quiet_factories()
     if not args.allow_busy:
         require_idle(device)
-    run_tune(args.problems, args.tokens, args.out, device, args.budget_s, args.workers, args.again)
+    search = SearchOptions(args.budget_s, args.workers, args.load)
+    run_tune(args.problems, args.tokens, args.out, device, search, args.again)
     return 0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.reference import Batch, RandomLayer
-from rtp_llm_mori.measure.routing import routed_batch
+from rtp_llm_mori.measure.routing import Routing, routed_batch
 from rtp_llm_mori.measure.verify import TestBatch, Verifier
 from rtp_llm_mori.spec.rows import Rows
 
@@ -17,13 +17,11 @@ from rtp_llm_mori.spec.rows import Rows
 class Workload:
     """`tokens` on every rank, for the factory's only layer, which holds `layer`'s weights."""
 
-    def __init__(
-        self, factory: FusedMoeFactory, layer: RandomLayer, tokens: int, skew: float | None, seed: int
-    ) -> None:
+    def __init__(self, factory: FusedMoeFactory, layer: RandomLayer, tokens: int, routing: Routing, seed: int) -> None:
         self.factory, self.layer, self.tokens = factory, layer, tokens
         (self.moe,) = factory.layers
         self._ranks = factory.coordinator.size
-        self.whole = routed_batch(layer, tokens, self._ranks, skew, seed)
+        self.whole = routed_batch(layer, tokens, self._ranks, routing, seed)
         self.mine = self._my_part(self.whole)
         self._arrived = self._received(self.whole)
 

@@ -38,6 +38,7 @@ class Entry:
     default_us: float = 0
     timing: str = ""  # graph or eager
     wrong: str | None = None  # how the pair missed the reference; it then has no time
+    load: str = ""  # the recorded load that routed its batches, if any
 
     def __post_init__(self) -> None:
         if self.tokens < 1:

@@ -72,7 +72,7 @@ def build(kind: type[T], values: Any) -> T:
 
 
 def _checked(name: str, value: Any, hint: Any) -> Any:
-    allowed = (dict,) if get_origin(hint) is dict else get_args(hint) or (hint,)
+    allowed = (get_origin(hint),) if get_origin(hint) in (dict, list) else get_args(hint) or (hint,)
     if value is not None and is_dataclass(allowed[0]):
         return build(allowed[0], value)  # type: ignore[arg-type]
     _require_sane(name, value)

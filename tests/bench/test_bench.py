@@ -1,6 +1,7 @@
 """The bench command, on a package whose timings and failures are known."""
 
 import csv
+import json
 import re
 import shutil
 import signal
@@ -22,6 +23,7 @@ from rtp_llm_mori.measure.roofline import Roofline, least_work
 from rtp_llm_mori.measure.routing import RankLoad
 from rtp_llm_mori.spec.layer_spec import LayerSpec, probe
 from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.strategy.tuning_file import TUNING_FILE
 from rtp_llm_mori.tools import store
 from rtp_llm_mori.tools.bench import exports, plot
 from rtp_llm_mori.tools.bench.table import BENCH_TABLE
@@ -91,6 +93,47 @@ def test_known_limits_keep_their_rows_and_get_no_other_timing(tmp_path):
     assert [bool(us) for us in column(tmp_path, "total_us")] == [False, True, False, False]
     uncapturable, _, odd, _ = column(tmp_path, "reason")
     assert "cannot be captured" in uncapturable and "multiples of 32" in odd
+
+
+@pytest.fixture
+def load_file(tmp_path):
+    """A dense layer, an even one, one whose second rank has three quarters, and one whose first has all."""
+    counts = [[0] * 4, [5] * 4, [10, 0, 20, 10], [7, 7, 0, 0]]
+    (tmp_path / "traffic.json").write_text(json.dumps({"logical_count": counts}))
+    return tmp_path / "traffic.json"
+
+
+RECORDED = ("--device", "cpu", "--shape", "32,32,4,2", "--executor", "torch", "--tokens", 200, "--load_file")
+
+
+def test_a_recorded_load_is_replayed(tmp_path, load_file):
+    words = ("bench", *RECORDED, load_file, "--ep_size", 2, "--out", tmp_path)
+    assert run(*words).status == 0 and run(*words, "--load_layer", 2, 3).status == 0
+    median, lopsided = read_csv(tmp_path / "results.csv")
+    assert (median["routing"], median["busiest_expert_tokens"]) == ("load_traffic_layer_2", "400")
+    assert 570 < int(median["busiest_rank_pairs"]) < 630
+    assert (lopsided["busiest_rank_pairs"], lopsided["active_experts"]) == ("800", "2")
+
+
+@pytest.mark.parametrize("command", ["bench", "tune"])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load_layer 0", "has no load in layer 0"),
+        ("--load_layer -1", "has no load in layer -1"),
+        ("--shape 32,32,8,2", "of 4 experts, and this layer takes 2 of 8"),
+    ],
+)
+def test_a_load_that_does_not_suit_is_refused(tmp_path, load_file, command, flags, message):
+    result = run(command, *RECORDED, load_file, *flags.split(), "--out", tmp_path / "out")
+    assert result.status == 1 and message in result.err and not (tmp_path / "out").exists()
+
+
+def test_tuning_on_a_recorded_load_replaces_what_was_tuned_on_another(tmp_path, load_file):
+    path = tmp_path / "tuning.json"
+    assert run("tune", *RECORDED[:-1], "--out", path).status == 0
+    assert run("tune", *RECORDED, load_file, "--load_layer", 3, "--out", path).status == 0
+    assert [entry.load for entry in TUNING_FILE.read(path)] == ["load_traffic_layer_3"]
 
 
 def test_the_roofline_counts_only_experts_in_use_and_rows_that_arrive():

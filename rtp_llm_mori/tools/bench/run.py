@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from rtp_llm_mori.measure.problem import Problem
+from rtp_llm_mori.measure.routing import RecordedLoad, Routing
 from rtp_llm_mori.strategy.tuning_file import read_entries
 from rtp_llm_mori.tools.bench import exports
 from rtp_llm_mori.tools.bench.supervisor import Launch, one_worker
@@ -29,19 +30,20 @@ MAX_CASES = 20_000  # in one run
 
 def planned_cases(
     problems: Sequence[Problem],
-    skews: Sequence[float | None],
+    routings: Sequence[Routing],
     timings: Sequence[str] | None,
     token_counts: Sequence[int],
     ep_size: int,
     device: str,
 ) -> list[BenchCase]:
-    axes = (problems, skews, timings or ["graph" if device == "cuda" else "eager"], sorted(token_counts))
+    skews_and_loads = [(None, it) if isinstance(it, RecordedLoad) else (it, None) for it in routings]
+    axes = (problems, skews_and_loads, timings or ["graph" if device == "cuda" else "eager"], sorted(token_counts))
     if (count := math.prod(map(len, axes))) > MAX_CASES:
         raise ValueError(f"these flags make {count} cases, and a run takes at most {MAX_CASES}; split them")
     digest = cache(_digest)
     cases = [
-        BenchCase(problem, ep_size, tokens, skew, timing, device, digest(problem.config.tuning_file))
-        for problem, skew, timing, tokens in product(*axes)
+        BenchCase(problem, ep_size, tokens, skew, timing, device, digest(problem.config.tuning_file), load)
+        for problem, (skew, load), timing, tokens in product(*axes)
     ]
     return list({case.identity: case for case in cases}.values())
 

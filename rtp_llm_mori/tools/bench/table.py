@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from rtp_llm_mori.measure.problem import Problem
+from rtp_llm_mori.measure.routing import RecordedLoad
 from rtp_llm_mori.utils.json_file import StoredFormat
 
 PENDING, OK, LIMIT, UNEXPECTED = STATUSES = ("pending", "ok", "known limit", "unexpected")
@@ -20,12 +21,15 @@ class BenchCase:
     subject: Problem  # `problem`, by the name that tables store
     ep_size: int
     tokens: int  # on each rank
-    skew: float | None  # None routes with the fake-balance op
+    skew: float | None  # None routes with the fake-balance op, unless there is a `load`
     timing: str  # graph or eager
     device: str  # cpu or cuda
     tuning_digest: str = ""  # of the tuning file's contents
+    load: RecordedLoad | None = None
 
     def __post_init__(self) -> None:
+        if self.load:
+            self.load.require_fit(self.problem.config)
         if min(self.ep_size, self.tokens) < 1 or self.timing not in TIMINGS or self.device not in ("cpu", "cuda"):
             raise ValueError(
                 f"no case has {self.tokens} tokens, {self.timing} timing and {self.ep_size} x {self.device}"
@@ -40,6 +44,8 @@ class BenchCase:
 
     @property
     def routing(self) -> str:
+        if self.load:
+            return str(self.load)
         return "balanced" if self.skew is None else f"skew_{self.skew:g}"
 
     @cached_property

@@ -79,7 +79,7 @@ def _run(case: BenchCase, factory: FusedMoeFactory, layer: RandomLayer) -> tuple
     executor, graph = factory.layers[0].executor, case.timing == "graph"
     if graph and not (layer.device.type == "cuda" and executor.capturable):
         return LIMIT, f"{type(executor).__name__} on {layer.device.type} cannot be captured; use --timing eager", None
-    workload = Workload(factory, layer, case.tokens, case.skew, _SEED)
+    workload = Workload(factory, layer, case.tokens, case.load or case.skew, _SEED)
     if wrong := first_failure(factory.coordinator.exchange("the result", workload.layer_error())):
         return UNEXPECTED, f"wrong result: {wrong}", None
     return OK, "", measure(workload, Timer(layer.device, factory.coordinator, graph=graph))

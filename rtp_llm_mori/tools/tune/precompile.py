@@ -77,7 +77,7 @@ def _work(
         backend.set_device(device)
         layer = RandomLayer(config, case.format, device, case.has_bias)
         executor = kind(case, layer.weights(case.placement.local), ErrorFlags(device, config.expert_num))
-        x, weights, ids = routed_batch(layer, 1, 1, skew=0)
+        x, weights, ids = routed_batch(layer, 1, 1, routing=0)
         rows = Rows(x, weights, ids.fill_(case.placement.local.start))
         for index in shares[worker]:
             states[index] = _STARTED

@@ -11,7 +11,7 @@ from rtp_llm_mori.measure.problem import Problem
 from rtp_llm_mori.spec.plan import make_plan
 from rtp_llm_mori.tools.tune.report import report
 from rtp_llm_mori.tools.tune.results import Results
-from rtp_llm_mori.tools.tune.tuner import Tuner
+from rtp_llm_mori.tools.tune.tuner import SearchOptions, Tuner
 
 
 def run_tune(
@@ -19,8 +19,7 @@ def run_tune(
     token_counts: Sequence[int] | None,
     path: Path,
     device: torch.device,
-    budget_s: float,
-    workers: int | None,
+    options: SearchOptions,
     again: bool,
 ) -> None:
     """Rank 0 reads and writes the file, whose lock the caller holds."""
@@ -29,12 +28,14 @@ def run_tune(
     with coordinator.all_or_none("preparing to tune"):
         for problem in problems:
             require_room(problem.layer(device), coordinator.size, buckets[-1])
+            if options.load:
+                options.load.require_fit(problem.config)
         results = Results(path, again) if coordinator.rank == 0 else None
     coordinator.close("it has prepared to tune")
     untuned = []
     try:
         for problem in problems:
-            entries = Tuner(problem, device, results, budget_s, workers).run(buckets)
+            entries = Tuner(problem, device, results, options).run(buckets)
             if results and not report(problem, entries, buckets, path):
                 untuned.append(str(problem))
     finally:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.memory import is_out_of_memory
 from rtp_llm_mori.measure.problem import Problem
-from rtp_llm_mori.measure.routing import USUAL_SKEW
+from rtp_llm_mori.measure.routing import USUAL_SKEW, RecordedLoad
 from rtp_llm_mori.measure.timer import Timer, Work
 from rtp_llm_mori.measure.verify import first_failure
 from rtp_llm_mori.measure.workload import Workload
@@ -36,14 +37,18 @@ class _NotSaved(OSError):
     """It ends the run, unlike one strategy's failure."""
 
 
-class Tuner:
-    """Every rank runs it, and rank 0 has the `results`. `budget_s` is for each router and each executor."""
+class SearchOptions(NamedTuple):
+    budget_s: float  # for each router and each executor
+    workers: int | None
+    load: RecordedLoad | None
 
-    def __init__(
-        self, problem: Problem, device: torch.device, results: Results | None, budget_s: float, workers: int | None
-    ) -> None:
-        self.problem, self.layer, self.results = problem, problem.layer(device), results
-        self.budget_s, self.workers = budget_s, workers
+
+class Tuner:
+    """Every rank runs it, and rank 0 has the `results`."""
+
+    def __init__(self, problem: Problem, device: torch.device, results: Results | None, options: SearchOptions) -> None:
+        self.layer, self.results, self.options = problem.layer(device), results, options
+        self._routing, self._load_name = options.load or USUAL_SKEW, str(options.load or "")
         self._searched: dict[tuple[object, ...], dict[int, Knobs]] = {}
 
     def run(self, buckets: Sequence[int]) -> list[Entry]:
@@ -56,7 +61,11 @@ class Tuner:
             facts = {"the usable routers and executors": [str(strategy) for strategy in strategies]}
             coordinator.agree("what to tune", facts | key_of(case) | kernel_libraries())
             for strategy in strategies:
-                done = [entry.tokens for entry in self._fitting(case) if entry.pair == strategy.pair]
+                done = [
+                    entry.tokens
+                    for entry in self._fitting(case)
+                    if (entry.pair, entry.load) == (strategy.pair, self._load_name)
+                ]
                 missing = coordinator.exchange("the work left", [tokens for tokens in buckets if tokens not in done])[0]
                 _log_once(
                     coordinator, f"{strategy}: {'tuning' if missing else 'already tuned; pass --again to repeat it'}"
@@ -94,18 +103,20 @@ class Tuner:
         found = [self._searched.setdefault(key, {}) for key in ((type(moe.router), wire), (type(moe.executor),))]
         parts: tuple[Router | Executor, ...] = (moe.router, moe.executor)
         searches = [
-            Search(part, coordinator, timer, [tokens for tokens in buckets if tokens not in known], self.budget_s)
+            Search(
+                part, coordinator, timer, [tokens for tokens in buckets if tokens not in known], self.options.budget_s
+            )
             for part, known in zip(parts, found, strict=True)
         ]
-        searches[1].compile_ahead(self.workers)
-        entry_at = partial(Entry, key_of(moe.case), kernel_libraries())
+        searches[1].compile_ahead(self.options.workers)
+        entry_at = partial(Entry, key_of(moe.case), kernel_libraries(), load=self._load_name)
         for tokens in buckets:
             entry = entry_at(tokens, *moe.strategy.pair, wrong="not measured")
-            validation = Workload(factory, self.layer, tokens, USUAL_SKEW, _VALIDATION_SEED)
+            validation = Workload(factory, self.layer, tokens, self._routing, _VALIDATION_SEED)
             if wrong := first_failure(coordinator.exchange("the defaults", validation.layer_error())):
                 self._record(coordinator, replace(entry, wrong=wrong))
                 continue
-            workload = Workload(factory, self.layer, tokens, USUAL_SKEW, _SEARCH_SEED)
+            workload = Workload(factory, self.layer, tokens, self._routing, _SEARCH_SEED)
             for search, known in zip(searches, found, strict=True):
                 if tokens not in known:
                     known[tokens] = search.best(workload)
