@@ -53,7 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         type=_routing,
         metavar="balanced|skewed|SPREAD",
-        help=f"SPREAD: of the experts' popularity, in logits; skewed is {SKEWED:g} (default: both words, or --load_file)",
+        help=f"SPREAD: of the experts' popularity, in logits; skewed is {SKEWED:g} (default: both, or --load_file)",
     )
     parser.add_argument(
         "--timing", nargs="+", type=str.lower, choices=("graph", "eager"), help="default: graph on a GPU, else eager"
