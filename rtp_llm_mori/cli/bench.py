@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rtp_llm_mori.cli.console import report, show_log
-from rtp_llm_mori.cli.flags import NOT_FOR_TOOLS, given_fields, spellings
+from rtp_llm_mori.cli.flags import NOT_FOR_BENCH, given_fields, spellings
 from rtp_llm_mori.cli.launch import on_ranks, ranks_and_device, under_torchrun
 from rtp_llm_mori.cli.problem_flags import (
     MAX_SECONDS,
@@ -66,7 +66,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--replay", type=Path, metavar="DIR", help="run this folder's failed cases, as recorded")
     parser.add_argument("--aiconfigurator", action="store_true", help="also write moe_perf.csv, in its columns")
-    add_problem_flags(parser, NOT_FOR_TOOLS)
+    add_problem_flags(parser, NOT_FOR_BENCH)
 
 
 def run(args: Namespace) -> int:
@@ -89,7 +89,7 @@ def run(args: Namespace) -> int:
     else:
         ep_size, device = ranks_and_device(args)
         routings = [*(args.routing or ()), *loads(args, ep_size)] or [None, SKEWED]
-        cases = planned_cases(problems(args, NOT_FOR_TOOLS), routings, args.timing, args.tokens, ep_size, device)
+        cases = planned_cases(problems(args, NOT_FOR_BENCH), routings, args.timing, args.tokens, ep_size, device)
     return int(not run_bench(cases, folder, partial(_launch, args), args.stall_s, args.aiconfigurator))
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from rtp_llm_mori.config import EXECUTOR_NAMES, FORMAT_NAMES, ROUTER_NAMES, RUNTIME_FIELDS, MoeConfig, Option
 
 # These serve a whole model or falsify its results, so the tools that build one random layer leave them off.
-NOT_FOR_TOOLS = ("fake_balance_expert", "placement_file", "redundant_expert", "rebalance_steps", "save_load_file")
+NOT_FOR_BENCH = ("fake_balance_expert", "rebalance_steps", "save_load_file")
+NOT_FOR_TOOLS = (*NOT_FOR_BENCH, "placement_file", "redundant_expert")
 # Other packages may add to these, so they are shown and not enforced.
 _OPEN_CHOICES = {"router": ("auto", *ROUTER_NAMES, "..."), "executor": ("auto", *EXECUTOR_NAMES, "...")}
 

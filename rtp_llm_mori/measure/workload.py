@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rtp_llm_mori.config import is_balanced
 from rtp_llm_mori.factory import FusedMoeFactory
 from rtp_llm_mori.measure.reference import Batch, RandomLayer
 from rtp_llm_mori.measure.routing import Routing, routed_batch
@@ -42,6 +43,14 @@ class Workload:
     def run_executor(self) -> Tensor:
         """With no other rank involved."""
         return self._execute(self._arrived, torch.empty_like(self.whole[0]))
+
+    def slots(self) -> Tensor:
+        """Collective: where the whole batch's tokens go, which under a placement is not their experts' ids."""
+        if not is_balanced(self.layer.config):
+            return self.whole[2]
+        with self.factory.step(counts=[self.tokens] * self._ranks) as plan:
+            mine = self.moe.expert_map(plan, *self.mine[1:])[1]
+        return torch.tensor(self.factory.coordinator.exchange("the slots", mine.tolist())).flatten(0, 1)
 
     def layer_error(self) -> str | None:
         """Collective: how this rank's output is wrong, if it is."""

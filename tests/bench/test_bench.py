@@ -115,6 +115,15 @@ def test_a_recorded_load_is_replayed(tmp_path, load_file):
     assert (lopsided["busiest_rank_pairs"], lopsided["active_experts"]) == ("800", "2")
 
 
+def test_a_placement_levels_the_replayed_load(tmp_path, load_file):
+    path = tmp_path / "placement.json"
+    words = ("bench", *RECORDED, load_file, "--load_layer", 3, "--ep_size", 2, "--placement_file", path)
+    for row in ([0, 2, 1, 3], [2, 3, 0, 1]):
+        path.write_text(json.dumps({"physical_to_logical_map": [[0, 1, 2, 3]] * 3 + [row]}))
+        assert run(*words, "--out", tmp_path).status == 0
+    assert column(tmp_path, "busiest_rank_pairs") == ["400", "800"]
+
+
 @pytest.mark.parametrize("command", ["bench", "tune"])
 @pytest.mark.parametrize(
     ("flags", "message"),

@@ -54,7 +54,7 @@ def measure(workload: Workload, timer: Timer) -> Measurement:
     by_rank = [[sum(stages[phase:-1:3]) for phase in range(3)] for stages in phased.stages_us]
     dispatch_us, experts_us, combine_us = max(by_rank, key=lambda phases: phases[1])
 
-    share, roofline = RankLoad.of(workload.whole[2], case.placement), _roofline(case.hardware.device, case.dtype)
+    share, roofline = RankLoad.of(workload.slots(), case.placement), _roofline(case.hardware.device, case.dtype)
     moved, flops = least_work(case, workload.layer.weights([0]), share)
     limits = [(roofline.least_us(moved, 0), "memory"), (roofline.least_us(0, flops, matrix_speedup(case)), "compute")]
     roofline_us, bound = max(coordinator.exchange("the roofline", max(limits)))

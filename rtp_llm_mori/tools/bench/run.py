@@ -42,7 +42,7 @@ def planned_cases(
         raise ValueError(f"these flags make {count} cases, and a run takes at most {MAX_CASES}; split them")
     digest = cache(_digest)
     cases = [
-        BenchCase(problem, ep_size, tokens, skew, timing, device, digest(problem.config.tuning_file), load)
+        BenchCase(problem, ep_size, tokens, skew, timing, device, digest(*_files(problem)), load)
         for problem, (skew, load), timing, tokens in product(*axes)
     ]
     return list({case.identity: case for case in cases}.values())
@@ -57,7 +57,7 @@ def failed_cases(source: Path, folder: Path) -> list[BenchCase]:
     if not failed:
         raise ValueError(f"no case in {source} failed, so there is nothing to replay")
     digest = cache(_digest)
-    return [replace(case, tuning_digest=digest(case.problem.config.tuning_file)) for case in failed]
+    return [replace(case, tuning_digest=digest(*_files(case.problem))) for case in failed]
 
 
 def run_bench(cases: Sequence[BenchCase], folder: Path, launch: Launch, stall_s: float, for_planner: bool) -> bool:
@@ -90,8 +90,18 @@ def run_bench(cases: Sequence[BenchCase], folder: Path, launch: Launch, stall_s:
     return statuses - {LIMIT} == {OK}
 
 
-def _digest(tuning_file: str) -> str:
-    return tuning_file and hashlib.sha256(repr(read_entries(tuning_file)).encode()).hexdigest()[:12]
+def _files(problem: Problem) -> tuple[str, str]:
+    return problem.config.tuning_file, problem.config.placement_file
+
+
+def _digest(tuning_file: str, placement_file: str) -> str:
+    """So that a file which changed makes a new case."""
+    content = repr(read_entries(tuning_file)).encode() if tuning_file else b""
+    if placement_file:
+        if not (path := Path(placement_file).expanduser()).is_file():
+            raise FileNotFoundError(f"placement_file is {path}, which is no file; pass one that `balance` wrote")
+        content += path.read_bytes()
+    return hashlib.sha256(content).hexdigest()[:12] if content else ""
 
 
 def _pending(table: Store[Row], cases: Sequence[BenchCase]) -> list[BenchCase]:

@@ -24,12 +24,14 @@ class BenchCase:
     skew: float | None  # None routes with the fake-balance op, unless there is a `load`
     timing: str  # graph or eager
     device: str  # cpu or cuda
-    tuning_digest: str = ""  # of the tuning file's contents
+    tuning_digest: str = ""  # of what the tuning file and the placement file hold
     load: RecordedLoad | None = None
 
     def __post_init__(self) -> None:
         if self.load:
             self.load.require_fit(self.problem.config)
+        elif self.problem.options.get("placement_file"):
+            raise ValueError("a placement suits one layer's load; pass --load_file and no --routing")
         if min(self.ep_size, self.tokens) < 1 or self.timing not in TIMINGS or self.device not in ("cpu", "cuda"):
             raise ValueError(
                 f"no case has {self.tokens} tokens, {self.timing} timing and {self.ep_size} x {self.device}"

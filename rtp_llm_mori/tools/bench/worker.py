@@ -34,14 +34,14 @@ Send = Callable[[Started | Row], None]
 def run_cases(cases: Sequence[BenchCase], device: torch.device, send: Send) -> bool:
     """False after an exception, which may have left the device or the ranks unusable."""
     origin = {"card": probe(device).name, "commit": commit(), **kernel_libraries()}
-    for _, alike in groupby(cases, key=lambda case: case.problem):
+    for (_, number), alike in groupby(cases, key=lambda case: (case.problem, case.load and case.load.layer)):
         with ExitStack() as stack:
             factory: FusedMoeFactory | str | None = None  # or why there can be none
             for case in alike:
                 send(Started(Row(case, origin=origin)))
                 try:
                     layer = case.problem.layer(device)
-                    ready = _lacks_room(case, layer) or (factory := factory or _build(layer, stack))
+                    ready = _lacks_room(case, layer) or (factory := factory or _build(layer, number, stack))
                     outcome = (LIMIT, ready, None) if isinstance(ready, str) else _run(case, ready, layer)
                 except Exception as error:
                     # The stack would wait for ranks that may never come.
@@ -63,12 +63,12 @@ def _lacks_room(case: BenchCase, layer: RandomLayer) -> str | None:
     return None
 
 
-def _build(layer: RandomLayer, stack: ExitStack) -> FusedMoeFactory | str:
+def _build(layer: RandomLayer, number: int | None, stack: ExitStack) -> FusedMoeFactory | str:
     """A ValueError is the package saying that it does not run this case."""
     try:
         with ExitStack() as on_failure:
             factory = on_failure.enter_context(FusedMoeFactory(layer.config))
-            factory.create(layer.weights(factory.local_experts))
+            factory.create(layer.weights(factory.local_experts), number)
             stack.enter_context(on_failure.pop_all())
     except ValueError as error:
         return str(error)
