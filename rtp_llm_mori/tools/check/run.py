@@ -49,7 +49,9 @@ def run_check(
         from rtp_llm_mori.tools.check.logits import ShardedRun  # Transformers takes seconds to import
 
         sharded = ShardedRun.of(model, options, device)
-        cases = list({(case.format, case.has_bias): case for case, _ in sharded.layers}.values())
+        kinds = {(case.format, case.has_bias, case.activation): case for case, _ in sharded.layers}
+        # No router or executor sees where the routing weight is applied.
+        cases = [replace(case, config=case.config.replace(weight_on_input=False)) for case in kinds.values()]
     else:
         cases = _random_cases(options, formats, device, capacities[0])
     devices, verdicts = from_all_ranks(environment.Device.of(cases[0])), list(map(environment.Verdicts.of, cases))
