@@ -86,13 +86,15 @@ def reference(config, weights, x, topk_weights, topk_ids, first_expert=0):
         rows, slots = (topk_ids == first_expert + expert).nonzero(as_tuple=True)
         if not len(rows):
             continue
-        gate_up = x[rows].double() @ dense(weights, "gate_up", expert, has_gate).T
+        before, after = topk_weights[rows, slots, None], 1
+        before, after = (before, after) if config.weight_on_input else (after, before)
+        gate_up = x[rows].double() * before @ dense(weights, "gate_up", expert, has_gate).T
         if weights.gate_up_bias is not None:
             gate_up += weights.gate_up_bias[expert]
         y = gated(config, *(gate_up.chunk(2, 1) if has_gate else [gate_up] * 2)) @ dense(weights, "down", expert).T
         if weights.down_bias is not None:
             y += weights.down_bias[expert]
-        out.index_add_(0, rows, y * topk_weights[rows, slots, None])
+        out.index_add_(0, rows, y * after)
     return out
 
 

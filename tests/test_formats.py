@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from rtp_llm_mori import ALONE, ExpertWeights, FusedMoeFactory, MoeConfig
-from rtp_llm_mori.formats import FORMATS_BY_NAME, FP8_CHANNEL, Quantization
+from rtp_llm_mori.formats import FORMATS_BY_NAME, FP8_CHANNEL, FP32, Quantization
+from rtp_llm_mori.measure.reference import RandomLayer
 from rtp_llm_mori.spec.activation import ACTIVATION_KINDS
 from tests.reference import random_batch, random_weights, reference, row_error
 
@@ -34,6 +35,14 @@ def test_a_format_is_told_by_its_tensors_and_gives_the_right_answer(format, acti
 def test_an_activation_gives_the_right_answer(activation, limit):
     config = CONFIG.replace(activation=activation, swiglu_limit=limit, situ_beta=0.7, situ_linear_beta=3 * limit)
     assert error_of(config, random_weights(config, "fp32")) < 1e-5
+
+
+def test_the_routing_weight_may_scale_the_input():
+    config = CONFIG.replace(weight_on_input=True)
+    layer = RandomLayer(config, FP32, bias=True)
+    weights, batch = layer.weights(range(3)), layer.batch(9)
+    assert error_of(config, weights) < 1e-5
+    assert row_error(layer.output(*batch), reference(config, weights, *batch)) < 1e-5
 
 
 def test_the_option_lists_the_activations_that_there_are():

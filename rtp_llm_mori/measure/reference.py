@@ -63,10 +63,12 @@ def expert_sum(
     for expert in experts:
         rows, slots = (ids == expert).nonzero(as_tuple=True)
         if len(rows):
-            parts = weights_of(expert)
-            inner = arithmetic.inner(activation(project(parts, "gate_up", x[rows])))
+            parts, inputs, weight = weights_of(expert), x[rows], weights[rows, slots, None]
+            if config.weight_on_input:
+                inputs, weight = (inputs * weight).to(x.dtype), torch.ones_like(weight)
+            inner = arithmetic.inner(activation(project(parts, "gate_up", inputs)))
             result = arithmetic.result(project(parts, "down", inner))
-            out.index_add_(0, rows, result.to(dtype) * weights[rows, slots, None])
+            out.index_add_(0, rows, result.to(dtype) * weight)
     return out
 
 

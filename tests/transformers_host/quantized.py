@@ -76,7 +76,7 @@ def _quark_gpt_oss(name, shape):
     return {f"{path}.{e}.{part}.{kind}": stacks[kind][e].clone() for kind in stacks for e in range(shape[0])}, values.mT
 
 
-_STACKS = re.compile(r"experts\.\w+_proj$")
+STACKS = re.compile(r"experts\.\w+_proj$")
 _DYNAMIC = {"is_dynamic": True}
 # The config section, the tensors that it applies to, and what each becomes.
 LAYOUTS = {
@@ -84,8 +84,8 @@ LAYOUTS = {
     "quark_fp8_channel": (quark(quark_fp8("per_channel"), quark_fp8("per_channel") | _DYNAMIC), LINEAR, _quark_channel),
     "quark_fp8_static": (quark(quark_fp8("per_tensor"), quark_fp8("per_tensor")), LINEAR, _quark_static),
     "quark_mxfp4": (quark(QUARK_FP4, QUARK_FP4 | _DYNAMIC), LINEAR, _quark_mxfp4),
-    "gpt_oss_mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, _STACKS, _gpt_oss),
-    "quark_gpt_oss": (quark(QUARK_FP4, None), _STACKS, _quark_gpt_oss),
+    "gpt_oss_mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, STACKS, _gpt_oss),
+    "quark_gpt_oss": (quark(QUARK_FP4, None), STACKS, _quark_gpt_oss),
 }
 
 

@@ -93,7 +93,8 @@ def verdict(family, folder):
     auto = AutoModelForCausalLM
     if family not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         auto = AutoModelForImageTextToText
-    tokens = random_tokens(2, 9)
+    inputs = {"input_ids": random_tokens(2, 9)}
+    inputs |= {"decoder_input_ids": random_tokens(2, 8)} if family == "diffusion_gemma" else {"use_cache": False}
     try:
         config = CONFIG_MAPPING[family](**shrunk(CONFIG_MAPPING[family]()))
         with torch.device("meta"):
@@ -102,9 +103,7 @@ def verdict(family, folder):
         assert sum(part.numel() for part in meta_model.parameters()) < 2e8, "too large"
         config = CONFIG_MAPPING[family](**shrunk(CONFIG_MAPPING[family]()))
         randomize(auto.from_config(config)).save_pretrained(folder)
-        expected = auto.from_pretrained(folder, experts_implementation="eager")(
-            input_ids=tokens, use_cache=False
-        ).logits
+        expected = auto.from_pretrained(folder, experts_implementation="eager")(**inputs).logits
         assert expected.isfinite().all(), "not finite"
     except Exception as error:
         return f"untested: stock cannot run the small config: {error!r:.200}"
@@ -115,8 +114,10 @@ def verdict(family, folder):
     calls = []
     for layer in model.moe_factory.layers:
         layer.register_forward_pre_hook(lambda layer, _: calls.append(layer.index))
-    error = ((model(input_ids=tokens, use_cache=False).logits - expected).norm() / expected.norm()).item()
-    in_order = calls == list(range(len(model.moe_factory.layers)))
+    error = ((model(**inputs).logits - expected).norm() / expected.norm()).item()
+    # A family may skip layers, or have two stacks that each run them all.
+    rounds = (calls[: len(set(calls))], calls[len(set(calls)) :])
+    in_order = bool(calls) and all(each == sorted(set(each)) for each in rounds)
     return f"matches: {error:.0e}" if error < 1e-4 and in_order else f"WRONG: {error:.0e}, layers {calls}"
 
 

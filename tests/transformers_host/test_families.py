@@ -17,7 +17,8 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
-from tests.transformers_host.sweep import families, verdict
+from tests.transformers_host.quantized import STACKS, quantized_copy
+from tests.transformers_host.sweep import SPECIAL, families, verdict
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
@@ -65,6 +66,16 @@ def multimodal_checkpoint(folder, family, text):
     return folder
 
 
+def llama4_checkpoint(folder, **changes):
+    text = small_config("mixtral").to_diff_dict() | {"model_type": "llama4_text", "rope_parameters": None}
+    text |= {"intermediate_size_mlp": 48, "head_dim": 16, "interleave_moe_layer_step": 2} | changes
+    vision = dict.fromkeys(["hidden_size", "intermediate_size", "vision_output_dim", "projector_input_dim"], 16)
+    vision |= {"projector_output_dim": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    config = AutoConfig.for_model("llama4", text_config=text, vision_config=vision)
+    randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("stacked", [True, False])
 def test_qwen3_5_as_published_with_a_vision_tower_and_a_draft_layer(tmp_path, stacked):
     folder = multimodal_checkpoint(tmp_path, "qwen3_5_moe", small_config("qwen3_5_moe_text").to_dict())
@@ -105,6 +116,37 @@ def test_deepseeks_draft_layer_is_skipped_only_where_the_config_declares_it(tmp_
         from_pretrained(folder, device="cpu")
 
 
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_llama4_weighs_each_experts_input(tmp_path, top_k):
+    folder = llama4_checkpoint(tmp_path, num_experts_per_tok=top_k)
+    assert_same_logits(from_pretrained(folder, device="cpu"), AutoModelForImageTextToText.from_pretrained(folder))
+
+
+def test_llama4_as_modelopt_stores_it_with_one_scale_for_a_stack(tmp_path):
+    def write(name, shape):
+        codes = (torch.randn(shape) * 64).to(torch.float8_e4m3fn)
+        scales = {f"{name}_{kind}_scale": torch.tensor(2e-3) for kind in ("weight", "input")}
+        return {name: codes} | scales, codes.float() * 2e-3
+
+    plain, section = llama4_checkpoint(tmp_path / "plain"), {"quant_method": "modelopt", "quant_algo": "FP8"}
+    packed = quantized_copy(plain, tmp_path / "packed", (section, STACKS, write))
+    assert_same_logits(from_pretrained(packed, device="cpu"), AutoModelForImageTextToText.from_pretrained(plain))
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"), [("bailing_hybrid", "expert_swiglu_limit_list"), ("step3p7", "swiglu_limits")]
+)
+@torch.no_grad()
+def test_limits_may_differ_by_layer_and_follow_the_activation(tmp_path, monkeypatch, family, setting):
+    if family not in families():
+        pytest.skip("this Transformers lacks it")
+    text = {"step3p7": "step3p5"}.get(family, family)
+    monkeypatch.setitem(SPECIAL, text, SPECIAL[text] | {setting: [0, 0, 0.5, 0.25]})
+    assert "matches" in verdict(family, tmp_path)
+    activations = [layer.case.activation[:2] for layer in from_pretrained(tmp_path, device="cpu").moe_factory.layers]
+    assert activations[-2:] == [("silu_then_clamp", 0.5), ("silu_then_clamp", 0.25)]
+
+
 @pytest.mark.parametrize(
     ("family", "expected"),
     [
@@ -114,6 +156,8 @@ def test_deepseeks_draft_layer_is_skipped_only_where_the_config_declares_it(tmp_
         ("nemotron_h", "matches"),  # no gate
         ("step3p7", "matches"),  # gate and up stacked apart
         ("inkling2_text", "matches"),  # soft caps
+        ("ernie4_5_vl_moe", "matches"),  # experts of two widths, of which some are skipped
+        ("diffusion_gemma", "matches"),  # two stacks that share their experts
         ("muse_spark", "normalises each expert's output"),
     ],
 )

@@ -32,7 +32,7 @@ class StoredExperts:
     path: str
     module: Any  # the host's, on the meta device
     format: Format | None = None  # as the config has it
-    own_fields: dict[str, Any] = field(default_factory=dict)  # those of `MoeConfig` in which it is unlike the model
+    options: dict[str, Any] = field(default_factory=dict)  # for `FusedMoeFactory.create`
     tensors: dict[tuple[str, int | None], Stored] = field(default_factory=dict)
     conversions: dict[str, set[str]] = field(default_factory=dict)  # what the host would do to each stack
 

@@ -20,7 +20,7 @@ from rtp_llm_mori.hosts.transformers.experts import StoredExperts, claim_experts
 from rtp_llm_mori.hosts.transformers.families import serve_skipped_experts, untie_experts
 from rtp_llm_mori.hosts.transformers.hub import ModelFiles
 from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
-from rtp_llm_mori.hosts.transformers.model_config import experts_modules, layer_fields
+from rtp_llm_mori.hosts.transformers.model_config import experts_modules, layer_fields, layer_numbers
 from rtp_llm_mori.hosts.transformers.quant_config import QuantConfig
 from rtp_llm_mori.hosts.transformers.quant_rules import Scheme
 from rtp_llm_mori.hosts.transformers.stepping import drain_after_generate, step_each_forward
@@ -64,13 +64,13 @@ def from_pretrained(
                 "standard experts module; pass a mixture-of-experts model that does"
             )
         (found, own_fields), schemes = layer_fields(modules), experts_schemes(model, quant_config)
-        config = _configure(options, fields, found, model.config.dtype, schemes.values())
-        _check_quantization(quantize, schemes.values(), config, device)
         tied = untie_experts(model, modules)
+        numbers, numbering = layer_numbers({path: it for path, it in modules.items() if path not in tied})
+        config = _configure(options, fields, found | numbering, model.config.dtype, schemes.values())
+        _check_quantization(quantize, schemes.values(), config, device)
         layers = {
-            path: StoredExperts(path, module, schemes[path].weights, own_fields[path])
-            for path, module in modules.items()
-            if path not in tied
+            path: StoredExperts(path, modules[path], schemes[path].weights, own_fields[path] | {"layer": number})
+            for path, number in numbers.items()
         }
         if before_weights:
             before_weights(model)
@@ -175,7 +175,7 @@ def _load_weights(
         if not factory.layers:
             bar.clear()  # the factory is about to log its strategy
         try:
-            model.set_submodule(layer.path, ShardedExperts(factory.create(weights, **layer.own_fields)).eval())
+            model.set_submodule(layer.path, ShardedExperts(factory.create(weights, **layer.options)).eval())
         except ValueError as error:
             raise ValueError(f"{layer.path}: {error}") from None
         del weights  # an executor that repacks them has its own copy

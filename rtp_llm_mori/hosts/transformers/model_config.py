@@ -1,5 +1,6 @@
 """Reading a layer's shape and activation off the host's own experts module, or failing that off config.json."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,6 +45,17 @@ def layer_fields(modules: dict[str, Any]) -> tuple[dict[str, Any], dict[str, dic
         if differing := [f"{name} {value}" for name, value in fields.items() if name not in _BY_LAYER]:
             raise ValueError(f"{path} has {', '.join(differing)}, unlike {first}; a model's experts must all be alike")
     return common, own
+
+
+def layer_numbers(modules: dict[str, Any]) -> tuple[dict[str, int], dict[str, int]]:
+    """Each module's row in a placement, and the `MoeConfig` fields that a placement is checked against."""
+    numbers = {path: int(found[1]) for path in modules if (found := re.search(r"\.(\d+)\.", path))}
+    if len(set(numbers.values())) < len(modules):  # a layer has several
+        numbers = {path: number for number, path in enumerate(modules)}
+    first = next(iter(modules.values()))
+    layers = max(getattr(first.config, "num_hidden_layers", 0), max(numbers.values()) + 1)
+    groups = getattr(first.config, "n_group", None) or 1
+    return numbers, {"layer_num": layers, "expert_group_num": 1 if len(first.down_proj) % groups else groups}
 
 
 def fields_by_name(sections: list[dict[str, Any]]) -> dict[str, Any] | None:
