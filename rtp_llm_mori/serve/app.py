@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from rtp_llm_mori.serve.load_stats import LoadStats
 from rtp_llm_mori.serve.metrics import Metrics
 from rtp_llm_mori.serve.preprocess import ServedModel
 from rtp_llm_mori.serve.protocol import ApiError, ChatCompletionRequest, CompletionRequest, parse
@@ -26,8 +27,10 @@ _LOGGED_CHARACTERS = 300
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(model: ServedModel, table: RequestTable, api_key: str | None, max_body_bytes: int) -> FastAPI:
-    app, metrics = FastAPI(openapi_url=None), Metrics(table)
+def make_app(
+    model: ServedModel, table: RequestTable, load: LoadStats, api_key: str | None, max_body_bytes: int
+) -> FastAPI:
+    app, metrics = FastAPI(openapi_url=None), Metrics(table, load)
     card = {"object": "model", "created": int(time.time()), "owned_by": "rtp-llm-mori"}
     card["max_model_len"] = model.max_model_len
 

@@ -1,7 +1,9 @@
 """One rank's requests, in Transformers' continuous batching."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -9,11 +11,11 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 
-from rtp_llm_mori import FusedMoeFactory, with_heartbeat
+from rtp_llm_mori import FusedMoeFactory
 from rtp_llm_mori.hosts.transformers.generate import BAD_LOGITS
-from rtp_llm_mori.layer.expert_load import ExpertLoad
 from rtp_llm_mori.serve.isolation import PrefixCacheGuard, fix_position_scaling, isolate_attention
 from rtp_llm_mori.serve.limits import BatchLimits, cannot_batch, room_in
+from rtp_llm_mori.serve.load_stats import LoadStats
 from rtp_llm_mori.serve.messages import Logprobs, Request, StepOutput
 from rtp_llm_mori.serve.sampling import NO_TOKEN, sample_tokens, token_logprobs
 from rtp_llm_mori.utils.errors import PeerError, describe
@@ -36,15 +38,10 @@ class Batcher:
         isolate_attention()
         fix_position_scaling(model, limits.max_model_len)
         self._prefix_cache = PrefixCacheGuard(model, self._requests, config.max_batch_tokens)
-        sizes = self.factory.config
-        self.expert_load = ExpertLoad(
-            self.factory.layers, sizes.expert_num, sizes.moe_k, config.max_batch_tokens, model.device
-        )
         self._logits = _LogitsTap(config.max_requests_per_batch, model)
-        with with_heartbeat(self.factory.coordinator, "compiling kernels"):
-            self.factory.warmup()
         try:
-            self._start(config)
+            with _warming_up(model):
+                self._start(config)
         except PeerError:
             raise
         except Exception as error:
@@ -58,6 +55,7 @@ class Batcher:
             self.factory.coordinator.exchange("the KV cache's size", room_in(self._processor.cache, model.device))
         )
         self.max_model_len = limits.context(model, room)
+        self.load = LoadStats(self.factory)
 
     def add(self, request: Request) -> None:
         self._requests[request.id] = request
@@ -74,14 +72,14 @@ class Batcher:
             self._processor.scheduler.block_new_requests = False
 
     @torch.no_grad()
-    def step(self) -> list[StepOutput]:
+    def step(self, warmup: bool = False) -> list[StepOutput]:
         """One forward pass. Every rank calls this together, with or without requests of its own."""
         processor, io = self._processor, self._processor.inputs_and_outputs
         has_batch = processor.prepare_next_batch()
+        tokens, real_tokens = (io.num_q_tokens, io.total_seqlen_q) if has_batch else (0, 0)
         # Opened out here, because a replayed graph runs no Python.
-        with self.factory.step(io.num_q_tokens if has_batch else 0):
+        with self.factory.step(tokens, real_tokens=real_tokens, warmup=warmup):
             if has_batch:
-                self.expert_load.expect(io.total_seqlen_q)
                 logits = self._forward(io)
             else:
                 self.factory.idle()
@@ -136,9 +134,8 @@ class Batcher:
             torch.cuda.set_stream(stream)
         # Some models fail only once they write or read the cache.
         self.add(Request("warmup", [0], max_tokens=2))
-        self.step()
-        self.step()
-        self.expert_load.take()
+        self.step(warmup=True)
+        self.step(warmup=True)
 
     def _step_output(self, output: Any, logprobs: dict[str, Logprobs]) -> StepOutput:
         request = self._requests[output.request_id]
@@ -155,6 +152,25 @@ class Batcher:
             del self._requests[request.id]
             finish_reason = "stop" if token in request.stop_token_ids else "length"
         return StepOutput(request.id, token, finish_reason, None, logprobs.get(request.id, ()), prompt_logprobs)
+
+
+@contextmanager
+def _warming_up(model: Any) -> Iterator[None]:
+    """Transformers probes the model with made-up batches, which must not count as the experts' load."""
+    forward, factory = model.forward, model.moe_factory
+
+    @wraps(forward)
+    def forward_uncounted(input_ids: Tensor, **inputs: Any) -> Any:
+        if factory.in_step:
+            return forward(input_ids, **inputs)
+        with factory.step(input_ids.numel(), warmup=True):
+            return forward(input_ids, **inputs)
+
+    model.forward = forward_uncounted
+    try:
+        yield
+    finally:
+        model.forward = forward
 
 
 class _LogitsTap:

@@ -9,6 +9,7 @@ from rtp_llm_mori.serve.request_table import RequestTable
 from rtp_llm_mori.utils.errors import describe
 
 _HEARTBEAT_S = 0.5
+_LOAD_INTERVAL_S = 0.5
 
 
 def run_engine(batcher: Batcher, table: RequestTable | None, terminated: threading.Event) -> None:
@@ -31,16 +32,16 @@ def _run(batcher: Batcher, table: RequestTable | None, terminated: threading.Eve
     load_due = 0.0
     while True:
         step = table.next_step_input(heartbeat_s) if table else None
-        expert_tokens: list[int] = []
-        if time.monotonic() >= load_due or any(output.is_last for output in outputs):
-            expert_tokens, load_due = batcher.expert_load.take(), time.monotonic() + heartbeat_s
-        gathered = coordinator.exchange("serving", (step, outputs, expert_tokens, terminated.is_set()))
+        gathered = coordinator.exchange("serving", (step, outputs, terminated.is_set(), time.monotonic() >= load_due))
         if table:
-            for _, their_outputs, their_tokens, is_terminated in gathered:
-                table.record((StepOutput(*output) for output in their_outputs), their_tokens)
+            for _, their_outputs, is_terminated, _ in gathered:
+                table.record(StepOutput(*output) for output in their_outputs)
                 if is_terminated:
                     table.drain()
         step = StepInput(*gathered[0][0])
+        if gathered[0][-1] or step.stop:  # by rank 0's clock, since all read the load together
+            batcher.load.update()
+            load_due = time.monotonic() + _LOAD_INTERVAL_S
         if step.stop:
             return
         for rank, request in step.new_requests:

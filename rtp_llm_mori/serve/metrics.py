@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from rtp_llm_mori.serve.load_stats import LoadStats
 from rtp_llm_mori.serve.request_table import RequestTable
-from rtp_llm_mori.spec.placement import Placement
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _PREFIX = "rtp_llm_mori"
 
 
 class Metrics:
-    def __init__(self, table: RequestTable) -> None:
-        self._table = table
+    def __init__(self, table: RequestTable, load: LoadStats) -> None:
+        self._table, self._load = table, load
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -38,13 +38,24 @@ class Metrics:
             for rank, value in enumerate(values):
                 family.add_metric([str(rank)], value)
             yield family
-        about = "Tokens routed to an expert, summed over layers; the rank is the one that holds it"
-        experts = CounterMetricFamily(f"{_PREFIX}_expert_tokens", about, labels=["expert", "rank"])
-        placement = Placement(len(table.expert_tokens), len(table.open_requests))
-        for rank in range(placement.ep_size):
-            for expert in placement.experts_of(rank):
-                experts.add_metric([str(expert), str(rank)], table.expert_tokens[expert])
-        yield experts
+        yield from self._load_families()
+
+    def _load_families(self) -> Iterator[Metric]:
+        load = self._load
+        for label, about, counts in (
+            ("expert", "Tokens routed to an expert", load.by_expert),
+            ("rank", "Tokens routed to a rank's experts, once for each expert", load.by_rank),
+        ):
+            family = CounterMetricFamily(f"{_PREFIX}_{label}_tokens", about, labels=["layer", label])
+            for layer in load.layers:
+                for index, count in enumerate(counts[layer].tolist()):
+                    family.add_metric([str(layer), str(index)], count)
+            yield family
+        about, ratios = "The busiest rank's recent load over the mean", load.imbalance()
+        imbalance = GaugeMetricFamily(f"{_PREFIX}_imbalance", about, labels=["layer"])
+        for layer in load.layers:
+            imbalance.add_metric([str(layer)], ratios[layer])
+        yield imbalance
 
     def _seconds(self, name: str, about: str) -> Histogram:
         return Histogram(f"{_PREFIX}_{name}_seconds", about, buckets=_SECONDS, registry=self._registry)

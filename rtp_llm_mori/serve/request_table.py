@@ -27,12 +27,11 @@ class _Entry(NamedTuple):
 class RequestTable:
     """Gives each request to the least busy rank, and hands back what the ranks report."""
 
-    def __init__(self, ranks: int, expert_num: int, max_requests: int) -> None:
+    def __init__(self, ranks: int, max_requests: int) -> None:
         self.closed: str | None = None  # why no more requests are taken
         self.open_requests = [0] * ranks
         self.prompt_tokens = [0] * ranks
         self.generated_tokens = [0] * ranks
-        self.expert_tokens = [0] * expert_num
         self.max_requests = max_requests
         self._open_prompt_tokens = [0] * ranks
         self._entries: dict[str, _Entry] = {}
@@ -75,10 +74,8 @@ class RequestTable:
             self._new_requests, self._cancelled = [], []
         return step
 
-    def record(self, outputs: Iterable[StepOutput], expert_tokens: list[int]) -> None:
+    def record(self, outputs: Iterable[StepOutput]) -> None:
         with self._lock:
-            for expert, count in enumerate(expert_tokens):
-                self.expert_tokens[expert] += count
             for output in outputs:
                 if output.id in self._entries:
                     entry = self._release(output.id) if output.is_last else self._entries[output.id]
@@ -96,7 +93,7 @@ class RequestTable:
     def fail(self, reason: str) -> None:
         with self._lock:
             self.closed = reason
-            self.record([StepOutput(request_id, error=reason) for request_id in self._entries], [])
+            self.record([StepOutput(request_id, error=reason) for request_id in self._entries])
 
     def _release(self, request_id: str) -> _Entry:
         entry = self._entries.pop(request_id)

@@ -54,10 +54,10 @@ def serve(model: Any, served: ServedModel, listener: socket.socket | None, args:
         return
 
     served = replace(served, max_model_len=batcher.max_model_len)
-    table = RequestTable(factory.coordinator.size, factory.config.expert_num, args.max_requests)
+    table = RequestTable(factory.coordinator.size, args.max_requests)
     if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         _log.warning(f"anyone who can reach {args.host} can use this server; set --api_key")
-    with serving(make_app(served, table, args.api_key, args.max_body_bytes), listener) as url:
+    with serving(make_app(served, table, batcher.load, args.api_key, args.max_body_bytes), listener) as url:
         _log.info(f"serving {served.name}, with a context of {served.max_model_len} tokens, at {url}")
         try:
             run_engine(batcher, table, terminated)

@@ -82,11 +82,7 @@ def finish(batcher, *requests):
 def serve_requests(batcher, requests):
     """On rank 0, each request's tokens and the table. Each token admits one more request, to stagger them."""
     factory, terminated = batcher.factory, threading.Event()
-    table = (
-        RequestTable(factory.coordinator.size, factory.config.expert_num, len(requests))
-        if factory.coordinator.rank == 0
-        else None
-    )
+    table = RequestTable(factory.coordinator.size, len(requests)) if factory.coordinator.rank == 0 else None
     waiting, outputs = list(requests), {request.id: [] for request in requests}
 
     def admit():

@@ -36,11 +36,16 @@ def served(tokenizer=TOKENIZER, max_model_len=99, **settings):
 
 
 @pytest.fixture(scope="module")
-def client(checkpoint):
-    batcher, table = load(checkpoint), RequestTable(1, 8, MAX_REQUESTS)
+def batcher(checkpoint):
+    return load(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def client(batcher):
+    table = RequestTable(1, MAX_REQUESTS)
     model = served(max_model_len=batcher.max_model_len)
     engine = threading.Thread(target=run_engine, args=(batcher, table, threading.Event()), daemon=True)
-    with serving(make_app(model, table, KEY, MAX_BODY), bind("127.0.0.1", 0)) as url:
+    with serving(make_app(model, table, batcher.load, KEY, MAX_BODY), bind("127.0.0.1", 0)) as url:
         engine.start()
         yield Client(url, model.name)
         table.fail("the tests are over")
@@ -228,7 +233,7 @@ def test_an_oversized_body_is_refused_unread_or_in_chunks(client):
     assert client.raw(TEXT, b"", promise)[0] == client.raw(TEXT, iter([b" " * MAX_BODY, b"{}"]))[0] == 413
 
 
-def test_a_full_queue_refuses_and_a_disconnect_frees_a_slot(client):
+def test_a_full_queue_refuses_and_a_disconnect_frees_a_slot(client, batcher):
     before = client.metric("requests_total", outcome="disconnect")
     connections = [client.endless() for _ in range(MAX_REQUESTS - 1)]
     connections.append(client.send(TEXT, {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}))
@@ -239,9 +244,7 @@ def test_a_full_queue_refuses_and_a_disconnect_frees_a_slot(client):
         connection.close()
     wait_until(lambda: client.metric("requests_total", outcome="disconnect") == before + MAX_REQUESTS)
     client.complete(max_tokens=1)
-    pairs = client.metric("expert_tokens_total")
-    client.complete([1], max_tokens=3)
-    assert client.metric("expert_tokens_total") == pairs + 3 * 4, "the cancelled requests are still running"
+    assert not batcher._requests, "the cancelled requests are still running"
 
 
 def test_sampling_defaults_to_what_the_model_recommends():

@@ -85,11 +85,16 @@ def test_two_ranks_answer_a_crowd_as_they_answer_one_then_rest_then_drain(spelle
         assert len(set(together)) > 150
         assert all(rank.memory_info().rss - before < 8 * 2**20 for rank, before in zip(ranks, memory, strict=True))
         assert client.metric("time_to_first_token_seconds_count") == client.metric("requests_total") == 400
-        assert all(client.metric("expert_tokens_total", expert=str(e), rank=str(e // 4)) for e in range(8))
 
         busy = sum(sum(rank.cpu_times()[:2]) for rank in ranks)
         time.sleep(TIMEOUT_S + 0.5)
         assert sum(sum(rank.cpu_times()[:2]) for rank in ranks) - busy < 0.1 * TIMEOUT_S
+
+        for layer in "01":
+            by_expert = [client.metric("expert_tokens_total", layer=layer, expert=str(it)) for it in range(8)]
+            by_rank = [client.metric("rank_tokens_total", layer=layer, rank=rank) for rank in "01"]
+            assert by_rank == [sum(by_expert[:4]), sum(by_expert[4:])] and min(by_rank) > 0
+            assert client.metric("imbalance", layer=layer) == pytest.approx(2 * max(by_rank) / sum(by_rank), abs=0.05)
 
         streams = [client.endless(150) for _ in ranks]
         server.process.terminate()

@@ -2,6 +2,8 @@ import pytest
 import torch
 import transformers
 
+from rtp_llm_mori import from_pretrained
+from rtp_llm_mori.serve.batcher import Batcher
 from rtp_llm_mori.serve.limits import BatchLimits
 from rtp_llm_mori.serve.messages import Request
 from tests.ranks import own_gpu, run_ranks
@@ -55,9 +57,9 @@ def test_graphs_are_refused_where_they_cannot_work(checkpoint):
 def test_padding_for_graphs_changes_neither_tokens_nor_counts(checkpoint):
     requests, batcher, stock = mixed_requests(6), load(checkpoint, kv_cache_tokens=1024), stock_model(checkpoint)
     batcher._processor.model_runner.pad_inputs = True
-    answers, table = serve_requests(batcher, requests)
+    answers, _ = serve_requests(batcher, requests)
     assert answers == [alone(stock, request) for request in requests]
-    assert sum(table.expert_tokens) == routed_pairs(requests, answers)
+    assert batcher.load.by_expert.sum() == routed_pairs(requests, answers)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -72,10 +74,10 @@ def test_a_cached_prefix_changes_no_token(checkpoint):
     batcher, stock = load(checkpoint, max_batch_tokens=256), stock_model(checkpoint)
     for ending in (1, 2):
         request = Request("", [*range(EOS), 9, ending], 4, temperature=1)
-        batcher.expert_load.take()
+        before = batcher.factory.expert_load().sum()
         batcher.add(request)
         assert finish(batcher) == {"": alone(stock, request)}
-    assert sum(batcher.expert_load.take()) < 10 * PAIRS_PER_TOKEN, "the prefix was computed again"
+    assert batcher.factory.expert_load().sum() - before < 10 * PAIRS_PER_TOKEN, "the prefix was computed again"
 
 
 def crowded(checkpoint):
@@ -90,7 +92,7 @@ def crowded(checkpoint):
 def test_eviction_changes_no_token(checkpoint):
     (batcher, requests), stock = crowded(checkpoint), stock_model(checkpoint)
     assert finish(batcher) == {request.id: alone(stock, request) for request in requests}
-    assert sum(batcher.expert_load.take()) > routed_pairs(requests, [[0] * 12] * 3), "nothing was computed twice"
+    assert batcher.factory.expert_load().sum() > routed_pairs(requests, [[0] * 12] * 3), "nothing was computed twice"
 
 
 def test_evicted_requests_resume_when_the_running_ones_are_cancelled(checkpoint):
@@ -152,6 +154,25 @@ def test_nan_logits_fail_the_request(tmp_path):
     assert table.open_requests == [0]
 
 
+def _serve_while_experts_move(folder, requests):
+    model = from_pretrained(folder, device="cpu", rebalance_steps=2, timeout_s=120)
+    batcher = Batcher(model, BatchLimits(max_batch_tokens=256, kv_cache_tokens=4096))
+    answers, load = serve_requests(batcher, requests)[0], batcher.load
+    return answers, load.by_expert.tolist(), load.by_rank.tolist(), load.imbalance()
+
+
+def test_experts_move_under_load_and_change_no_token(tmp_path):
+    """With a gate of zeros, all tokens choose the same two experts."""
+    tensors = read_tensors(small_checkpoint(tmp_path, "mixtral"))
+    write_tensors(tmp_path, {name: it * 0 if name.endswith("gate.weight") else it for name, it in tensors.items()})
+    requests, stock = mixed_requests(24, longest_prompt=400, longest_answer=4), stock_model(tmp_path)
+    answers, by_expert, by_rank, imbalance = run_ranks(2, _serve_while_experts_move, tmp_path, requests)[0]
+    assert answers == [alone(stock, request) for request in requests]
+    assert sum(map(sum, by_expert)) == sum(map(sum, by_rank)) == routed_pairs(requests, answers)
+    assert all(not any(row[:4]) or not any(row[4:]) for row in by_expert), "both began on one rank"
+    assert min(map(min, by_rank)) > 0 and all(1 <= ratio < 2 for ratio in imbalance)
+
+
 def _score_on_gpu(folder):
     device = own_gpu()
     batcher, request = load(folder, device, enable_cuda_graph=True), Request("", [*range(100)], 4, logprobs=2)
@@ -168,11 +189,16 @@ def test_log_probabilities_on_a_gpu_with_graphs(tmp_path):
 
 def _serve_on_gpu(folder, requests, limits):
     device = own_gpu()
-    answers, table = serve_requests(load(folder, device, **limits), requests)
+    answers, table = serve_requests(batcher := load(folder, device, **limits), requests)
     if table is None:
         return None
     stock = stock_model(folder).to(device)
-    return answers, [alone(stock, request) for request in requests], table.generated_tokens, sum(table.expert_tokens)
+    return (
+        answers,
+        [alone(stock, request) for request in requests],
+        table.generated_tokens,
+        int(batcher.load.by_expert.sum()),
+    )
 
 
 @pytest.mark.parametrize(
