@@ -28,6 +28,7 @@ namespace rtp_llm_mori {
   X(std::string, activation_dtype, "auto", kModel, OneOf({"auto", "bfloat16", "float16", "float32"}),      \
     "dtype of the tokens; auto is that of the weights, or bfloat16 if they are quantised")                 \
   X(bool, fp4_activations, false, kModel, Any(), "the MXFP4 checkpoint was made for MXFP4 activations")    \
+  X(bool, fp8_activations, false, kModel, Any(), "MXFP4 experts may round activations to MXFP8")           \
   X(bool, weight_on_input, false, kModel, Any(), "routing weights scale experts' inputs, not outputs")     \
   X(int64_t, tp_size, 1, kModel, Range(1, 1 << 14), "consecutive ranks that hold the same tokens")         \
   X(bool, partial_sums, false, kModel, Any(), "all ranks hold the same tokens, and the host adds them up") \

@@ -27,6 +27,7 @@ class MoeConfig:
     situ_linear_beta: float
     activation_dtype: str
     fp4_activations: bool
+    fp8_activations: bool
     weight_on_input: bool
     tp_size: int
     partial_sums: bool

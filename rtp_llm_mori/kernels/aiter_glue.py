@@ -7,8 +7,10 @@ the expert mask leaves out. With local experts 4 and 5, and thus sentinel 2:
     ids      [5,  9,   5, -1]   ->   [1,  2, 2, 2, 2]
     weights  [.5, .2, .3, nan]  ->   [.8, 0, 0, 0, 0]
 
-The last column is extra: given a mask, AITER chooses its kernels for one slot fewer than it gets.
+The last column is spare, for releases that choose their kernels for one slot fewer than they get.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -22,7 +24,7 @@ from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.utils.intmath import cdiv
 
 TILE = 4096  # elements that one program handles
-COLUMNS = 256  # of the results, which must be a multiple of this wide
+COLUMNS = 256  # of AITER's results, which must be a multiple of this wide
 
 
 @triton.jit(do_not_specialize=["ids", "weights", "count", "rows", "start", "span", "first", "experts"])
@@ -30,7 +32,7 @@ def merge_routes(
     ids: tl.tensor, weights: tl.tensor, count: tl.tensor,
     new_ids: tl.tensor, new_weights: tl.tensor, new_count: tl.tensor,
     rows: tl.tensor, start: tl.tensor, span: tl.tensor, first: tl.tensor, experts: tl.tensor,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
+    TOP_K: tl.constexpr, NEW_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes every row of the span, since AITER's slot reduction looks ids up without knowing the count."""
     live = tl.minimum(live_rows(count, rows)[0] - start, span)
@@ -43,67 +45,107 @@ def merge_routes(
     same = local[:, :, None] == local[:, None, :]
     total = tl.sum(tl.where(same, weight[:, None, :], 0.0), 2)
     leads = tl.min(tl.where(same, slot[:, None, :], SLOTS), 2) == slot
-    # On meeting a weight of 0, AITER's FP4 quantiser clears the row that the token's other experts read.
+    # On meeting a weight of 0, AITER's MX quantiser clears the row that the token's other experts read.
     runs = ours & leads & (total != 0)
 
-    at, wanted = row * (TOP_K + 1) + slot, (row < span) & (slot <= TOP_K)
+    at, wanted = row * NEW_K + slot, (row < span) & (slot < NEW_K)
     tl.store(new_ids + at, tl.where(runs, local, experts), wanted)
     tl.store(new_weights + at, tl.where(runs, total, 0.0), wanted)
     # A row without experts is an everyday input for AITER, and no row at all is not.
     tl.store(new_count, tl.maximum(live, 1), tl.program_id(0) == 0)
 
 
+@triton.jit
+def _spoilt(
+    ids: tl.tensor, flags: tl.tensor, row: tl.tensor, is_live: tl.tensor, overflow: tl.tensor, expert_num: tl.tensor,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Reports the faults of these rows, and says which must become NaN."""
+    slot = tl.arange(0, SLOTS)[None, :]
+    found = tl.load(ids + row * TOP_K + slot, is_live & (slot < TOP_K), -1)
+    bad = tl.max((found >= expert_num).to(tl.int32), 1, keep_dims=True)
+    tl.store(flags + BAD_ID, 1, tl.max(bad) > 0)
+    tl.store(flags + OVERFLOW, 1, overflow)
+    return is_live & (tl.where(overflow, 1, bad) > 0)
+
+
 @triton.jit(do_not_specialize=["ids", "count", "flags", "rows", "start", "span", "expert_num"])
 def deliver_results(
-    results: tl.tensor, ids: tl.tensor, count: tl.tensor, out: tl.tensor, flags: tl.tensor,
+    results: tl.tensor, stride: tl.tensor, ids: tl.tensor, count: tl.tensor, out: tl.tensor, flags: tl.tensor,
     rows: tl.tensor, start: tl.tensor, span: tl.tensor, expert_num: tl.tensor,
     TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copies the live rows, or NaN for those with a fault."""
+    """Copies the live rows without their padding, or NaN for those with a fault."""
     live, overflow = live_rows(count, rows)
     live = tl.minimum(live - start, span)
     if tl.program_id(0) * ROWS < live:
         row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        slot, column = tl.arange(0, SLOTS)[None, :], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        found = tl.load(ids + (start + row) * TOP_K + slot, (row < live) & (slot < TOP_K), -1)
-        values = tl.load(results + row * WIDTH + column, row < live).to(tl.float32)
-        bad = tl.max((found >= expert_num).to(tl.int32), 1, keep_dims=True)
-        values = tl.where((bad > 0) | overflow, float("nan"), values)
-        tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), row < live)
-        tl.store(flags + BAD_ID, 1, tl.max(bad) > 0)
-        tl.store(flags + OVERFLOW, 1, overflow)
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(results + row * stride + column, row < live).to(tl.float32)
+        spoilt = _spoilt(ids, flags, start + row, row < live, overflow, expert_num, TOP_K, SLOTS)
+        values = tl.where(spoilt, float("nan"), values)
+        tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), (row < live) & (column < WIDTH))
+
+
+@triton.jit(do_not_specialize=["ids", "count", "flags", "rows", "start", "span", "expert_num"])
+def mark_faults(
+    ids: tl.tensor, count: tl.tensor, out: tl.tensor, flags: tl.tensor,
+    rows: tl.tensor, start: tl.tensor, span: tl.tensor, expert_num: tl.tensor,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """For results that are in `out` already. It touches only the rows with a fault."""
+    live, overflow = live_rows(count, rows)
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    spoilt = _spoilt(ids, flags, start + row, row < tl.minimum(live - start, span), overflow, expert_num, TOP_K, SLOTS)
+    if tl.max(spoilt.to(tl.int32)) > 0:
+        nan = tl.full((ROWS, COLUMNS), float("nan"), tl.float32).to(out.dtype.element_ty)
+        for first in range(0, WIDTH, COLUMNS):
+            tl.store(out + row * WIDTH + first + tl.arange(0, COLUMNS)[None, :], nan, spoilt)
 
 
 class Glue:
-    """One layer's two launches. Each works on `span` rows from `start`."""
+    """One layer's launches. Each works on a span of rows from `start`.
 
-    def __init__(self, placement: Placement, top_k: int, width: int, flags: Tensor) -> None:
+    `out` holds just that span, so that offsets stay within the 32 bits that AMD's buffer stores take.
+    """
+
+    def __init__(self, placement: Placement, top_k: int, width: int, flags: Tensor, spare_slots: int = 1) -> None:
         self._placement, self._top_k, self._width, self._flags = placement, top_k, width, flags
-        self._slots = triton.next_power_of_2(top_k + 1)
+        self._new_k = top_k + spare_slots
+        self._slots = max(triton.next_power_of_2(self._new_k), 2)
         self._merged_rows, self._copied_rows = max(1, TILE // self._slots**2), TILE // COLUMNS
-        self._launches: dict[tuple[object, ...], tuple[Launch, Launch]] = {}
+        self._launches: dict[tuple[object, ...], _Launches] = {}
 
     def routes(self, rows: Rows, start: int, span: int) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, ids and count that AITER takes."""
-        ids = rows.ids.new_empty((span, self._top_k + 1), dtype=torch.int32)
+        ids = rows.ids.new_empty((span, self._new_k), dtype=torch.int32)
         weights, count = torch.empty_like(ids, dtype=torch.float32), ids.new_empty(1)
         local, grid = self._placement.local, (cdiv(span, self._merged_rows), 1, 1)
         sizes = (rows.ids.shape[0], start, span, local.start, len(local))
-        self._for(rows)[0](grid, rows.ids, rows.weights, rows.count, ids, weights, count, *sizes)
+        self._for(rows).merge(grid, rows.ids, rows.weights, rows.count, ids, weights, count, *sizes)
         return weights, ids, count
 
     def deliver(self, results: Tensor, rows: Rows, start: int, out: Tensor) -> None:
-        """`out` begins at row `start`, so that offsets stay within the 32 bits that AMD's buffer stores take."""
-        span = results.shape[0]
-        grid = (cdiv(span, self._copied_rows), self._width // COLUMNS, 1)
+        span, stride = results.shape
+        grid = (cdiv(span, self._copied_rows), stride // COLUMNS, 1)
         sizes = (rows.ids.shape[0], start, span, self._placement.expert_num)
-        self._for(rows)[1](grid, results, rows.ids, rows.count, out, self._flags, *sizes)
+        self._for(rows).deliver(grid, results, stride, rows.ids, rows.count, out, self._flags, *sizes)
 
-    def _for(self, rows: Rows) -> tuple[Launch, Launch]:
+    def mark(self, rows: Rows, start: int, out: Tensor) -> None:
+        span = out.shape[0]
+        sizes = (rows.ids.shape[0], start, span, self._placement.expert_num)
+        self._for(rows).mark((cdiv(span, self._copied_rows), 1, 1), rows.ids, rows.count, out, self._flags, *sizes)
+
+    def _for(self, rows: Rows) -> "_Launches":
         key = (rows.ids.dtype, rows.weights.dtype, rows.count is None)
         if key not in self._launches:
-            self._launches[key] = (
-                Launch(merge_routes, (self._top_k, self._slots, self._merged_rows)),
-                Launch(deliver_results, (self._top_k, self._slots, self._width, self._copied_rows, COLUMNS)),
-            )
+            shape = (self._top_k, self._slots, self._width, self._copied_rows, COLUMNS)
+            merge = Launch(merge_routes, (self._top_k, self._new_k, self._slots, self._merged_rows))
+            self._launches[key] = _Launches(merge, Launch(deliver_results, shape), Launch(mark_faults, shape))
         return self._launches[key]
+
+
+class _Launches(NamedTuple):
+    merge: Launch
+    deliver: Launch
+    mark: Launch

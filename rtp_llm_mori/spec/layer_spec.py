@@ -58,7 +58,9 @@ class LayerSpec:
     def activation_quantization(self) -> Quantization | None:
         """How the checkpoint lets an executor quantise activations. It need not."""
         if self.format == MXFP4:
-            return Quantization.MXFP4 if self.config.fp4_activations else None
+            if self.config.fp4_activations:
+                return Quantization.MXFP4
+            return Quantization.MXFP8 if self.config.fp8_activations else None
         return {FP8_BLOCK.name: Quantization.FP8_BLOCK, FP8_CHANNEL.name: Quantization.FP8_TOKEN}.get(self.format.name)
 
     @property

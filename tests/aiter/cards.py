@@ -30,14 +30,14 @@ def on_double(arch="gfx950", double=None):
 
 def on_double_with_a_gpu():
     """Our own kernels are compiled and run on any card, and only AITER is played by the CPU."""
-    Double().install()
+    Double(release="0.1.29").install()
     factory.probe = lambda device: replace(pretend_card("gfx950"), device=device)
     return own_gpu()
 
 
 def on_both_doubles(arch="gfx950", nodes=1):
-    """With MoRI's as well."""
-    on_double(arch)
+    """With MoRI's as well, into whose buffer the newest AITER writes."""
+    on_double(arch, Double(arch, "0.1.20" if nodes > 1 else "0.1.29"))
     return mori.install(arch, ranks_per_node=dist.get_world_size() // nodes)
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from rtp_llm_mori import MoeConfig, factory
-from rtp_llm_mori.executors.aiter import experts
-from rtp_llm_mori.formats import BF16, FORMATS_BY_NAME, Quantization
+from rtp_llm_mori.executors.aiter import problem
+from rtp_llm_mori.executors.aiter.library import load
+from rtp_llm_mori.formats import FORMATS_BY_NAME, Quantization
 from rtp_llm_mori.formats.fp8 import to_fnuz
 from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
@@ -17,37 +18,46 @@ from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.strategy.select import choose
 from tests.aiter.cards import FORMATS, FP4_TOLERANCE, needs_real, on_double, on_double_with_a_gpu
 from tests.aiter.double import Double
+from tests.aiter.releases import FP4, ck, flydsl, one_stage
 from tests.ranks import own_gpu, run_ranks
 from tests.reference import random_batch, random_weights, reference, row_error, shard, tolerance
 
 every_card = pytest.mark.parametrize(
     "start",
-    [pytest.param(partial(on_double, arch), id=f"double-{arch}") for arch in FORMATS]
+    [
+        pytest.param(partial(on_double, arch, Double(arch, release)), id=f"double-{arch}-{release}")
+        for arch, release in (("gfx942", "0.1.17"), ("gfx950", "0.1.20"), ("gfx950", "0.1.29"))
+    ]
     + [pytest.param(on_double_with_a_gpu, id="double-gpu", marks=pytest.mark.gpu)]
     + [pytest.param(own_gpu, id=arch, marks=[pytest.mark.gpu, needs_real(arch)]) for arch in FORMATS],
 )
 
+GPT_OSS = {"activation": "gpt_oss", "bias": True, "hidden_size": 320}
+DEEPSEEK_V4 = {"fp8_activations": True, "swiglu_limit": 1}  # so low that it matters
+
 
 class Bench:
-    def __init__(self, device, format="bf16", edit=lambda weights: weights, **fields):
+    def __init__(self, device, format="bf16", edit=lambda weights: weights, bias=False, **fields):
         shape = {"hidden_size": 256, "intermediate_size": 256, "expert_num": 11, "moe_k": 3}
-        self.config = MoeConfig(**shape | fields, executor="aiter", max_tokens_per_rank=16)
+        self.config = MoeConfig(**shape | {"executor": "aiter", "max_tokens_per_rank": 16} | fields)
         self.device, self.error_flags = device, ErrorFlags(device, self.config.expert_num)
         placement = Placement(self.config.expert_num, 3, 1)  # of 11 experts, 4 to 7
-        self.limit = FP4_TOLERANCE if format == "mxfp4" else tolerance(format)
-        self.case = LayerSpec(self.config, factory.probe(device), placement, FORMATS_BY_NAME[format], torch.bfloat16)
-        self.weights = edit(shard(random_weights(self.config, format), placement.local, device))
+        kind = (FORMATS_BY_NAME[format], torch.bfloat16, bias)
+        self.case = LayerSpec(self.config, factory.probe(device), placement, *kind)
+        self.weights = edit(shard(random_weights(self.config, format, bias), placement.local, device))
         self.strategy = choose(self.case)
+        rounding = self.strategy.executor.rounding
+        self.limit = FP4_TOLERANCE if rounding is Quantization.MXFP4 else tolerance("fp8_block" if rounding else "bf16")
         self.executor = self.strategy.executor(self.case, self.weights, self.error_flags)
 
     def batch(self, tokens):
         return random_batch(self.config, tokens, device=self.device)
 
-    def run(self, x, weights, ids, count=None, scale=None):
+    def run(self, x, weights, ids, count=None, scale=None, pairs=1):
         """Rows that the executor leaves alone hold 7."""
         out = torch.full((len(x), self.config.hidden_size), 7, dtype=torch.bfloat16, device=self.device)
         count = None if count is None else torch.tensor([count], dtype=torch.int32, device=self.device)
-        self.executor.run(Rows(x, weights, ids, scale, count), out, 1)
+        self.executor.run(Rows(x, weights, ids, scale, count), out, pairs)
         return out.cpu()
 
     def is_right(self, out, *batch):
@@ -58,7 +68,10 @@ class Bench:
 
 
 def every_bench(device, **fields):
-    return (Bench(device, format, **fields) for format in FORMATS[factory.probe(device).arch])
+    formats = FORMATS[factory.probe(device).arch]
+    yield from (Bench(device, format, **fields) for format in formats)
+    if "mxfp4" in formats:
+        yield from (Bench(device, "mxfp4", **model | fields) for model in (GPT_OSS, DEEPSEEK_V4))
 
 
 def awkward_routes(start):
@@ -90,12 +103,12 @@ def stale_rows(start):
             x[live:], weights[live:], ids[live:, 0], ids[live:, 1] = torch.nan, torch.nan, 5, 2**20
             out = bench.run(x, weights, ids, live)
             assert bench.is_right(out[:live], x[:live], weights[:live], ids[:live])
-            assert (out[live:] == 7).all()
+            assert (out[live:] == 7).all() or load().takes_output
         assert bench.error_flags.take() is None
 
 
 @every_card
-def test_rows_past_the_count_are_neither_read_nor_written(start):
+def test_rows_past_the_count_are_not_read(start):
     run_ranks(1, stale_rows, start)
 
 
@@ -139,7 +152,7 @@ def quantised_rows(start):
             # On a GPU the wire multiplies by a reciprocal where the double divides, which tips a few FP8 ties.
             share = 2 if x.is_cuda and wire.quantization is not Quantization.MXFP4 else 4
             assert row_error(out, bench.run(x, weights, ids).float()) < bench.limit / share
-        assert (wire is None) == (bench.case.format == BF16)
+        assert (wire is None) == (bench.executor.rounding in (None, Quantization.MXFP8))
 
 
 @every_card
@@ -162,7 +175,8 @@ def ownership(start):
         given = bench.weights.tensors().values()
         kept = [buffer.untyped_storage() for buffer in bench.executor.buffers()]
         assert not {part.untyped_storage().data_ptr() for part in given} & {each.data_ptr() for each in kept}
-        assert sum(each.nbytes() for each in kept) <= sum(part.nbytes for part in given) + 64
+        padded = bench.config.hidden_size % 256
+        assert sum(each.nbytes() for each in kept) <= sum(part.nbytes for part in given) or padded
 
 
 @every_card
@@ -170,25 +184,107 @@ def test_it_keeps_one_copy_of_the_weights_and_takes_either_fp8_and_unaligned_row
     run_ranks(1, ownership, start)
 
 
-def split_calls():
-    double = Double()
-    experts.ADDRESSABLE = 2**22
+def split_calls(release):
+    double = Double(release=release)
+    problem.ADDRESSABLE = 2**22
     bench = Bench(on_double(double=double), "mxfp4", moe_k=127, expert_num=127)
     x, weights, ids = bench.batch(20)
     out = bench.run(x, weights, ids, 18)
-    assert [len(rows) for rows, _ in double.calls] == [16, 4]
-    assert bench.is_right(out[:18], x[:18], weights[:18], ids[:18]) and (out[18:] == 7).all()
+    assert [len(call.x) for call in double.calls] == [16, 4]
+    assert bench.is_right(out[:18], x[:18], weights[:18], ids[:18])
 
 
-def test_rows_beyond_32_bit_offsets_take_several_calls():
-    run_ranks(1, split_calls)
+@pytest.mark.parametrize("release", ["0.1.20", "0.1.29"])
+def test_rows_beyond_32_bit_offsets_take_several_calls(release):
+    run_ranks(1, split_calls, release)
 
 
-def warmed_sizes():
-    double = Double()
-    Bench(on_double(double=double), "fp8_block").executor.warmup()
-    return {(len(rows), rows.dtype) for rows, _ in double.calls}
+def gates(release):
+    """Tokens are so large that the clamp, and so small that the biases, decide the result."""
+    any_limit = flydsl("flydsl_moe1_afp8_wfp4_gui", has_bias=True, stage2_has_bias=True)
+    double = Double(release=release)
+    device, seen = on_double(double=double), []
+    for fields, tuned in (
+        (GPT_OSS | {"edit": lambda weights: replace(weights, gate_up_bias=None)}, {}),
+        (GPT_OSS | {"max_tokens_per_rank": 128}, {}),
+        (GPT_OSS | {"fp8_activations": True}, {}),
+        (GPT_OSS | {"fp8_activations": True, "swiglu_limit": 2}, {(None, None, None): any_limit}),
+        (GPT_OSS | {"fp4_activations": True, "hidden_size": 256}, {}),
+        (DEEPSEEK_V4, {}),
+        ({"fp4_activations": True, "swiglu_limit": 2}, {}),
+    ):
+        double.tuned, double.calls = tuned, []
+        bench = Bench(device, "mxfp4", **fields)
+        for tokens, size in ((1, 1), (bench.case.max_rows, 0.1), (8, 6 if bench.executor.rounding is None else 2)):
+            x, weights, ids = bench.batch(tokens)
+            assert bench.is_right(bench.run(x * size, weights, ids), x * size, weights, ids), (fields, tokens)
+        seen.append({call.token_dtype for call in double.calls})
+    return seen
 
 
-def test_warmup_reaches_every_row_bucket_in_the_dtype_that_will_arrive():
-    assert run_ranks(1, warmed_sizes) == [{(rows, torch.float8_e4m3fn) for rows in (1, 2, 4, 8, 16, 32, 48)}]
+@pytest.mark.parametrize("release", ["0.1.20", "0.1.29"])
+def test_mxfp4_takes_biases_and_clamps_and_rounds_activations_as_asked_at_every_size(release):
+    bf16, fp8, fp4 = {torch.bfloat16}, {torch.float8_e4m3fn}, {FP4}
+    assert run_ranks(1, gates, release) == [[bf16, bf16, fp8, fp8, fp4, fp8, fp4]]
+
+
+def one_call(release):
+    double = Double(release=release)
+    bench = Bench(on_double(double=double))
+    x, weights, ids = bench.batch(48)
+    assert bench.is_right(bench.run(x, weights, ids, pairs=48), x, weights, ids)
+    (call,) = double.calls
+    return call.ids.shape[1], call.kernels.tuned_for, call.output is not None
+
+
+@pytest.mark.parametrize(
+    ("release", "slots", "tuned_for", "in_place"),
+    [("0.1.17", 4, 64, False), ("0.1.20", 4, 16, False), ("0.1.29", 3, 16, True)],
+)
+def test_each_release_gets_the_slots_the_load_and_the_output_that_it_can_use(release, slots, tuned_for, in_place):
+    assert run_ranks(1, one_call, release) == [(slots, tuned_for, in_place)]
+
+
+def chosen_kernels():
+    double = Double(tuned={(4, 4, 3): one_stage(flat=1), (8, 4, 3): ck(ksplit=2)})
+    bench = Bench(on_double(double=double), "fp8_block")
+    for tokens, pairs in ((48, 1), (48, 90), (48, 10**6), (4, 12), (8, 12), (16, 12)):
+        bench.run(*bench.batch(tokens), pairs=pairs)
+    return [call.kernels.tuned_for for call in double.calls]
+
+
+def test_the_load_stays_near_the_rows_and_passes_over_kernels_that_are_faulty_or_pay_for_every_row():
+    assert run_ranks(1, chosen_kernels) == [[16, 32, 64, 8, 8, 16]]
+
+
+def compiled_after_warmup(release):
+    """With 4 slots FlyDSL's second stage changes above 2008 rows, and with 3 above 2677: inside a bucket."""
+    double = Double(release=release)
+    bench = Bench(on_double(double=double), "fp8_block", max_tokens_per_rank=1000)
+    bench.executor.warmup()
+    warm, wire = set(double.compiled), bench.strategy.wire
+    x, weights, ids = bench.batch(1)
+    row = wire.encode(Rows(x, weights, ids))
+    for tokens, pairs in ((1, 1), (3, 9), (40, 1), (1025, 1), (1025, 3075), (2049, 2049), (2049, 6147), (3000, 1)):
+        codes, weights, ids, scale = (part.expand(tokens, -1).contiguous() for part in row[:4])
+        bench.run(codes, weights, ids, 1, scale, pairs)
+    return double.compiled - warm
+
+
+@pytest.mark.parametrize("release", ["0.1.17", "0.1.20", "0.1.29"])
+def test_nothing_is_compiled_after_warmup(release):
+    assert run_ranks(1, compiled_after_warmup, release) == [set()]
+
+
+def moved_experts():
+    for bench in every_bench(on_double(), intermediate_size=288):
+        x, weights, ids = bench.batch(9)
+        before = bench.run(x, weights, ids)
+        for part in bench.executor.expert_tensors():
+            part.view(torch.uint8)[[0, 3]] = part.view(torch.uint8)[[3, 0]]
+        swapped = torch.where((ids == 4) | (ids == 7), 11 - ids, ids)
+        assert row_error(bench.run(x, weights, swapped), before.float()) < 0.01
+
+
+def test_experts_move_in_place_one_by_one():
+    run_ranks(1, moved_experts)

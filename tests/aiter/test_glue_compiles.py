@@ -1,4 +1,4 @@
-"""Our two kernels around AITER compile for the cards that it runs on."""
+"""Our kernels around AITER compile for the cards that it runs on."""
 
 import os
 
@@ -16,10 +16,12 @@ def compiled(arch):
 
     pointers = {"ids": "*i32", "count": "*i32", "new_ids": "*i32", "new_count": "*i32", "flags": "*i32"}
     pointers |= {"weights": "*fp32", "new_weights": "*fp32", "results": "*bf16", "out": "*bf16"}
+    wide = {"WIDTH": 7168, "COLUMNS": aiter_glue.COLUMNS}
     common, assembly = {"TOP_K": 8, "SLOTS": 16, "ROWS": 16}, []
     for kernel, constants in (
-        (aiter_glue.merge_routes, common),
-        (aiter_glue.deliver_results, common | {"WIDTH": 7168, "COLUMNS": aiter_glue.COLUMNS}),
+        (aiter_glue.merge_routes, common | {"NEW_K": 9}),
+        (aiter_glue.deliver_results, common | wide),
+        (aiter_glue.mark_faults, common | wide),
     ):
         types = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, types, constants)

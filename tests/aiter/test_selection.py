@@ -8,17 +8,21 @@ import torch
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
 from rtp_llm_mori.executors.aiter import AITER_EXECUTORS, RocmExpertsBf16, RocmExpertsFp4PerGroup, library
-from rtp_llm_mori.formats import FORMATS_BY_NAME, Quantization
+from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.strategy.select import EXECUTORS, choose
 from tests.aiter.cards import on_both_doubles, pretend_card
 from tests.aiter.double import Double
+from tests.aiter.releases import Metadata, assembly, ck, ck_tile, flydsl, kernels, one_stage
 from tests.mori.double import needs_wheel
 from tests.ranks import run_ranks
 from tests.reference import random_weights, shard
 
 DEEPSEEK = {"hidden_size": 7168, "intermediate_size": 2048, "expert_num": 256, "moe_k": 8}
+DEEPSEEK_V4 = {"intermediate_size": 3072, "expert_num": 384, "moe_k": 6, "swiglu_limit": 10}
+GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "expert_num": 128, "moe_k": 4}
+GPT_OSS |= {"activation": "gpt_oss", "bias": True}
 
 
 @pytest.fixture
@@ -46,17 +50,14 @@ def layer(format="bf16", arch="gfx950", dtype=torch.bfloat16, bias=False, ranks=
 
 
 def refusal(case):
-    """AITER's one sentence, when the next executor has taken the case."""
+    """What AITER's executors say, when the next one has taken the case."""
     strategy = choose(case)
     assert strategy.executor is EXECUTORS[len(AITER_EXECUTORS)]
-    (said,) = [reason for reason in strategy.refusals if reason.startswith("Rocm")]
-    return said
+    return " ".join(reason for reason in strategy.refusals if reason.startswith("Rocm"))
 
 
-def tuned(quant_type="per_1x128", dtype=torch.float8_e4m3fn, **cells):
-    shape = {"cu_num": 256, "token": 4, "model_dim": 7168, "inter_dim": 2048, "expert": 32, "topk": 8}
-    kind = {"q_type": f"QuantType.{quant_type}", "q_dtype_a": dtype, "q_dtype_w": dtype}
-    return Double(tuned_rows=(shape | kind | {"kernelName1": "", "kernelName2": ""} | cells,)).modules()
+def tuned(kernels, release="0.1.20", tokens=None, experts=None):
+    return Double(release=release, tuned={(tokens, experts, 8): kernels}).modules()
 
 
 def chosen_on_gfx950():
@@ -102,7 +103,10 @@ def test_it_is_the_default_where_it_keeps_the_checkpoints_precision(install, arc
         (layer(bias=True), "biases"),
         (layer(swiglu_limit=10), "swiglu_limit"),
         (layer(activation="gelu"), "gelu"),
-        (layer("mxfp4", activation="gpt_oss", fp4_activations=True), "gpt_oss"),
+        (layer(activation="gpt_oss"), "gpt_oss"),
+        (layer("mxfp4", **DEEPSEEK_V4), "for gpt_oss only"),
+        (layer("mxfp4", **GPT_OSS, swiglu_limit=10), "would drop swiglu_limit"),
+        (layer("mxfp4", **GPT_OSS, swiglu_alpha=1), "swiglu_alpha"),
         (layer(hidden_size=2880), "2880"),
         (layer(ranks=2), "32-bit"),
     ],
@@ -112,37 +116,88 @@ def test_the_next_executor_takes_what_aiter_would_get_wrong(install, case, words
     assert words in refusal(case)
 
 
-def test_naming_it_accepts_lower_precision_but_not_a_wrong_result(install):
+@pytest.mark.parametrize("release", ["0.1.20", "0.1.29"])
+@pytest.mark.parametrize("executor", ["auto", "aiter"])
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (GPT_OSS, "RocmExpertsMxfp4Bf16"),
+        (GPT_OSS | {"fp4_activations": True}, "RocmExpertsMxfp4Bf16"),  # FP4 rows are not padded
+        (GPT_OSS | {"fp8_activations": True}, "RocmExpertsMxfp4Fp8"),
+        (DEEPSEEK_V4 | {"fp8_activations": True}, "RocmExpertsMxfp4Fp8"),
+        ({"fp8_activations": True}, "RocmExpertsMxfp4Fp8"),
+        ({"fp4_activations": True}, "RocmExpertsFp4PerGroup, sending mxfp4"),
+    ],
+)
+def test_mxfp4_activations_are_rounded_no_further_than_asked(install, release, executor, model, expected):
+    install(Double(release=release).modules())
+    assert str(choose(layer("mxfp4", executor=executor, **model))) == f"TorchDistributedRouter + {expected}"
+
+
+def test_naming_it_accepts_fp4_activations_but_not_a_wrong_result(install):
     assert choose(layer("mxfp4", executor="AITER")).executor is RocmExpertsFp4PerGroup
     with pytest.raises(ValueError, match="drop biases"):
-        choose(layer("mxfp4", executor="aiter", bias=True))
+        choose(layer("fp8_block", executor="aiter", bias=True))
+    with pytest.raises(ValueError, match="set fp8_activations"):
+        choose(layer("mxfp4", executor="aiter", **DEEPSEEK_V4))
+
+
+def test_biases_with_silu_run_only_in_releases_that_pass_them_on(install):
+    case = layer("mxfp4", bias=True, fp8_activations=True)
+    assert choose(case).executor.name == "aiter"
+    install(Double(release="0.1.29").modules())
+    assert "would drop biases" in refusal(case)
+
+
+def test_a_release_that_cannot_be_steered_runs_plain_layers_only(install):
+    install(Double(release="0.1.17").modules())
+    assert choose(layer("mxfp4", fp4_activations=True)).executor is RocmExpertsFp4PerGroup
+    for model in (GPT_OSS, {"fp8_activations": True}, {"fp4_activations": True, "swiglu_limit": 10}):
+        assert "cannot be told" in refusal(layer("mxfp4", **model))
 
 
 @pytest.mark.parametrize(
-    "modules",
-    [Double(has_flydsl=False).modules(), tuned("per_1x32", torch.float4_e2m1fn_x2, ksplit=2)],
-    ids=["CK", "tuned"],
+    ("case", "faulty", "words"),
+    [
+        (layer("fp8_block"), one_stage(flat=1), "cannot skip"),
+        (layer("fp8_block"), Metadata(None, full_impl=print), "cannot skip"),
+        (layer("bf16"), flydsl("flydsl_moe1_abf16_wbf16_bf16"), "cannot skip"),
+        (layer("bf16"), ck("moe_ck2stages_gemm1_gelu"), "another activation"),
+        (layer("mxfp4", fp4_activations=True), flydsl(output_aux=True), "cannot skip"),
+        (layer("mxfp4", fp4_activations=True), ck_tile(ksplit=2), "split K"),
+        (layer("mxfp4", fp4_activations=True, swiglu_limit=10), ck(), "drop swiglu_limit"),
+        (layer("mxfp4", fp4_activations=True, swiglu_limit=10), flydsl("flydsl_moe1_afp4_kb2"), "drop swiglu_limit"),
+        (layer("mxfp4", fp8_activations=True), ck(), "another layout"),
+        (layer("mxfp4", fp8_activations=True), kernels("opus_a8w4_stage1_wrapper"), "unknown family"),
+        (layer("mxfp4", fp8_activations=True, bias=True), flydsl("_gui", has_bias=True), "drop biases"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_fp4_whose_precision_follows_the_row_count_is_not_the_default_and_gets_plain_rows(install, modules):
-    assert choose(layer("mxfp4", fp4_activations=True)).wire.quantization is Quantization.MXFP4
-    install(modules)
-    assert "large batches only" in refusal(layer("mxfp4", fp4_activations=True))
-    assert choose(layer("mxfp4", executor="aiter")).wire is None
+def test_faulty_kernels_are_passed_over_where_there_are_others(install, case, faulty, words):
+    install(tuned(faulty, tokens=4))
+    assert choose(case).executor.name == "aiter"
+    install(tuned(faulty))
+    assert words in refusal(case)
 
 
-@pytest.mark.parametrize("cells", [{"flat": "1.0"}, {"kernelName1": "flydsl_mxmoe_g1"}])
-def test_tuned_kernels_that_ignore_the_mask_are_refused_on_every_rank(install, cells):
-    install(tuned(**cells))
+@pytest.mark.parametrize(("release", "tokens"), [("0.1.17", 4), ("0.1.20", None), ("0.1.29", None)])
+def test_one_ranks_faulty_kernels_are_refused_on_every_rank(install, release, tokens):
+    install(tuned(one_stage(flat=1), release, tokens, experts=32))
     for rank in (0, 7):  # with 33 experts and with 32
         assert "cannot skip" in refusal(layer("fp8_block", expert_num=257, rank=rank))
     assert choose(layer("fp8_block", ranks=16)).executor.name == "aiter"
 
 
-@pytest.mark.parametrize("cells", [{"xbf16": 1}, {"kernelName1": "_ZN5aiter59fmoe_stage1_bf16_blockscale"}])
-def test_tuned_kernels_that_would_misread_fp8_rows_get_plain_ones(install, cells):
-    install(tuned(**cells))
+@pytest.mark.parametrize("picky", [one_stage(xbf16=True), assembly()])
+def test_tuned_kernels_that_would_misread_fp8_rows_get_plain_ones(install, picky):
+    install(tuned(picky, tokens=4))
     strategy = choose(layer("fp8_block"))
     assert (strategy.executor.name, strategy.wire) == ("aiter", None)
+
+
+def test_an_error_in_choosing_kernels_is_the_reason(install):
+    install(tuned("a broken row"))
+    assert "finds no kernels for this layer (TypeError" in refusal(layer())
 
 
 def other_package():
@@ -163,7 +218,7 @@ def changed(name, value):
         (other_package(), "PyPI's asyncio library"),
         (Double(version="0.1.7.post2.dev18").modules(), "0.1.7.post2.dev18 is too old"),
         (changed("fused_moe", lambda x, w1, w2, weights, ids: x), "takes no expert_mask"),
-        (changed("AITER_CONFIGS", None), "does not load (AttributeError"),
+        (changed("get_2stage_cfgs", None), "does not load (TypeError"),
     ],
     ids=["PyPI", "old", "signature", "broken"],
 )
@@ -175,14 +230,14 @@ def test_an_incompatible_library_is_refused(install, monkeypatch, modules, words
 
 @pytest.mark.parametrize(
     ("version", "is_named"),
-    [("0.1.20.post1", False), ("0.1.21.dev46+ge4048607a", False), ("0.1.17.dev79", True), ("0.1.dev1+gabc", True)],
+    [("0.1.20.post1", False), ("0.1.29", False), ("0.1.30", True), ("0.1.17.dev79", True), ("0.1.dev1+gabc", True)],
 )
 def test_an_untested_version_is_named_once(install, monkeypatch, version, is_named):
     warnings = []
     monkeypatch.setattr(library._log, "warning", warnings.append)
     install(Double(version=version).modules())
     assert choose(layer()).executor is choose(layer()).executor is RocmExpertsBf16
-    assert [f"AITER {version} is untested" in warning for warning in warnings] == [True] * is_named
+    assert [f"AITER {version} is outside" in warning for warning in warnings] == [True] * is_named
 
 
 def test_scratch_covers_aiters_buffers_and_stops_growing_where_calls_are_split():
