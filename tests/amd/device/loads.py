@@ -29,6 +29,7 @@ ATOMICS = {
     "swap": (U32, lambda old, new: new),
     "swap_x2": (U64, lambda old, new: new),
 }
+NO_LDS = 2**31 - 1  # where Triton sends a copy that the hardware is to drop, as it does any write past LDS
 MODIFIERS = "offset offen sc0 sc1 nt"
 
 
@@ -78,7 +79,7 @@ def _load(instruction, space, lds_form, kind):
         return values
 
     def copy_to_lds(wave):
-        lanes = wave.active_lanes()
+        lanes = wave.active_lanes() if wave.s[M0] != NO_LDS else LANE[:0]
         at = wave.s[M0] + instruction.modifiers.get("offset", 0) + lanes * size
         wave.vm.issue(land=wave.lds.start_copy(wave.index, at[:, None] + np.arange(size), fetch(wave)[lanes]))
 
