@@ -63,10 +63,10 @@ def opened(path: Path) -> Iterator[tuple[Iterator[Event], int | None]]:
 def _pytorch_events(chunks: Iterable[bytes], prefix: str) -> Iterator[Event]:
     for position, (_, event) in enumerate(_items(chunks, [prefix]), 1):
         with _understood(position, event, "ts and dur"):
-            role = _ROLES.get(str(event.get("cat")).lower())
+            role = _ROLES.get(str(event.get("cat")).strip().lower())
             if role == OPERATOR and ".py(" in str(event.get("name")):  # a frame, which its file's name would place
                 continue
-            if role and str(event.get("ph")).upper() == "X":
+            if role and str(event.get("ph")).strip().upper() == "X":
                 launch = (event.get("args") or {}).get("correlation")
                 lane, span = f"{event.get('pid')} {event.get('tid')}", _span(event["ts"], event["dur"])
                 yield Event(role, str(event.get("name")), lane, *span, None if launch is None else str(launch))

@@ -49,5 +49,7 @@ def _list_longest(times: Breakdown, kinds: tuple[str, ...]) -> None:
     for kind in kinds:
         kernels.update(times.kinds[kind])
     for name, us in kernels.most_common(_LISTED):
-        shown = name[:88] if name.isprintable() else ascii(name[:88])  # or it could steer the terminal
+        shown = (
+            name[:88] if name.isascii() and name.isprintable() else ascii(name[:88])
+        )  # or it could steer the terminal
         print(f"{us / times.us():28.1%}  {shown}")
