@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
@@ -19,7 +20,10 @@ from rtp_llm_mori.spec.error_flags import ErrorFlags
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.plan import bucket
 from rtp_llm_mori.spec.rows import ID_DTYPES, Rows
+from rtp_llm_mori.utils.versions import kernel_libraries
 from rtp_llm_mori.weights import ExpertWeights
+
+OLDEST_TRITON = "3.6"  # the GEMM does not compile on 3.5
 
 
 def _sizes(case: LayerSpec) -> Sizes:
@@ -50,6 +54,8 @@ class TritonExperts(Executor):
             return "It needs a GPU."
         if find_spec("triton") is None:
             return "Triton is not installed; it comes with a GPU build of torch."
+        if (found := kernel_libraries()["triton"]) and Version(found).release < Version(OLDEST_TRITON).release:
+            return f"It needs Triton {OLDEST_TRITON} or later, not {found}; one comes with torch 2.10 or later."
         if arch.startswith("sm_") and int(arch[3:]) < 80:
             return f"It needs sm_80 or later, not {arch}."
         if case.dtype not in (torch.bfloat16, torch.float16):

@@ -63,6 +63,8 @@ def test_it_says_why_it_declines(monkeypatch):
     assert "bfloat16 activations" in TritonExperts.declines(replace(case, dtype=torch.float16))
     assert "float32" in TritonExperts.declines(replace(case, format=FP32, dtype=torch.float32))
     assert "gfx90a has no FP8" in TritonExperts.declines(replace(case, format=FP8_BLOCK))
+    monkeypatch.setattr("rtp_llm_mori.executors.triton.kernel_libraries", lambda: {"triton": "3.5.1+rocm7.1.git1a2b"})
+    assert "Triton 3.6 or later, not 3.5.1" in TritonExperts.declines(case)
 
 
 def record_variants(monkeypatch, arch):

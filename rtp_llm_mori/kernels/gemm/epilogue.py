@@ -36,12 +36,17 @@ def finish(
     """[block_m, block_n] sums to results. A gated activation halves the number of columns."""
     BLOCK_M: tl.constexpr = acc.shape[0]
     BLOCK_N: tl.constexpr = acc.shape[1]
-    row = output + tl.arange(0, BLOCK_N)[None, :]
+    # Loaded as a matrix, these would have AMD's compiler take the sums through LDS before they are narrowed.
+    row = output + (tl.arange(0, BLOCK_N) if PARAMS.cdna else tl.arange(0, BLOCK_N)[None, :])
     if row_scale is not None:
         acc *= tl.load(row_scale + expert * PARAMS.n + row, row < PARAMS.n, 0)
     if bias is not None:
         acc += tl.load(bias + expert * PARAMS.n + row, row < PARAMS.n, 0)
-    if PARAMS.gated:
+    if PARAMS.gated and PARAMS.gate_across_lanes:  # a split would take all of the sums through LDS
+        runs, is_up = acc.reshape(BLOCK_M, BLOCK_N // 16, 2, 8), tl.arange(0, 2)[None, None, :, None] == 1
+        gate, up = tl.sum(tl.where(is_up, -0.0, runs), 2), tl.sum(tl.where(is_up, runs, -0.0), 2)
+        acc = _activate(gate, up, PARAMS).reshape(BLOCK_M, BLOCK_N // 2)
+    elif PARAMS.gated:
         gate, up = (
             acc.reshape(BLOCK_M, BLOCK_N // 16, 2, 8).permute(0, 1, 3, 2).reshape(BLOCK_M, BLOCK_N // 2, 2).split()
         )

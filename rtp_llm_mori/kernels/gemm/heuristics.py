@@ -139,12 +139,12 @@ def refusal(problem: GemmProblem, tile: Tile) -> str | None:
         ),
         f"block_k must be {problem.panel} to 1024": not problem.panel <= tile.block_k <= 1024,
         "FP8 takes a block_n and a block_k of at most 128": problem.fp8 and max(tile.block_n, tile.block_k) > 128,
-        "MXFP4 needs swap_ab, and takes none of m_splits, descriptors and persistent": (
-            mxfp4 and (not tile.swap_ab or tile.m_splits > 1 or tile.descriptors or tile.persistent)
+        "MXFP4 needs swap_ab, and takes neither descriptors nor persistent": (
+            mxfp4 and (not tile.swap_ab or tile.descriptors or tile.persistent)
         ),
-        "descriptors, persistent and registers are for Hopper": (
-            not target.hopper and (tile.descriptors or tile.persistent or tile.registers > 0)
-        ),
+        "MXFP4 takes m_splits only on gfx942 and gfx950": mxfp4 and tile.m_splits > 1 and not target.cdna,
+        "descriptors and persistent are for Hopper": not target.hopper and (tile.descriptors or tile.persistent),
+        "registers is for Hopper, gfx942 and gfx950": tile.registers > 0 and not (target.hopper or target.cdna),
         f"descriptors need a block_k of {problem.panel} and a block_m of at most 256": (
             tile.descriptors and (tile.block_k != problem.panel or tile.block_m > 256)
         ),

@@ -50,6 +50,8 @@ class GemmParams(Constants):
     num_xcds: int = 1
     pdl: bool = False
     wgmma: bool = False
+    cdna: bool = False
+    gate_across_lanes: bool = False  # a gate and its up value lie in neighbouring lanes
     x_descriptor: bool = False
     top_k: int = 0  # these two only where there was no sort
     experts: int = 0
@@ -95,11 +97,15 @@ def _tile(operands: tl.tuple, place: tl.tuple, BLOCK_M: tl.constexpr, PARAMS: tl
     # A wide tile's step is long enough to hide the load of the next scales, which then skip shared memory.
     AHEAD: tl.constexpr = x_scale is not None and PARAMS.wgmma and not TILE.swap_ab and not TILE.persistent
     ahead = mainloop.load_scales(x_scale, w_scale, origins, lives, expert, output, 0, PARAMS) if AHEAD else ()
-    for step in tl.range(steps, num_stages=None if AHEAD else TILE.stages):
+    # AMD's matrix units sum FP8 in float32, so a scale that all steps share can wait for the last.
+    LATE: tl.constexpr = PARAMS.cdna and x_scale is not None and PARAMS.scale_per_token and w_scale is None
+    # A step of few tokens in FP8 is too short to keep enough bytes in flight.
+    UNROLL: tl.constexpr = 4 if PARAMS.cdna and x_scale is not None and TILE.block_m == 16 else None
+    for step in tl.range(steps, num_stages=None if AHEAD else TILE.stages, loop_unroll_factor=UNROLL):
         if AHEAD:
             scales, later = ahead, tl.minimum(step + 1, steps - 1)
             ahead = mainloop.load_scales(x_scale, w_scale, origins, lives, expert, output, later, PARAMS)
-        elif x_scale is not None:
+        elif x_scale is not None and not LATE:
             scales = mainloop.load_scales(x_scale, w_scale, origins, lives, expert, output, step, PARAMS)
         updated = ()
         for split in tl.static_range(SPLITS):
@@ -109,7 +115,7 @@ def _tile(operands: tl.tuple, place: tl.tuple, BLOCK_M: tl.constexpr, PARAMS: tl
                 values = mainloop.load_tokens(x, origins[split], lives[split], step, PARAMS, TILE)
             if split == 0:
                 weights, exponents = load_weights(w, w_scale, expert, output, step, PARAMS, TILE)
-            scale = exponents if x_scale is None else mainloop.scale_of(scales, split, TILE)
+            scale = None if LATE else exponents if x_scale is None else mainloop.scale_of(scales, split, TILE)
             updated += (mainloop.multiply(accs[split], values, weights, scale, PARAMS, TILE),)
         accs = mainloop.settle(updated, PARAMS)
 
@@ -123,6 +129,8 @@ def _tile(operands: tl.tuple, place: tl.tuple, BLOCK_M: tl.constexpr, PARAMS: tl
         if shortcuts is not None:
             shortcut = tl.load(shortcuts.to(tl.pointer_type(tl.int64)) + first + token, live, -1)
         acc = accs[split].T if TILE.swap_ab else accs[split]
+        if LATE:
+            acc *= tl.load(x_scale + origins[split], lives[split], 0)[:, None]
         result = narrow(epilogue.finish(acc, row_scale, bias, expert, output, PARAMS), out.dtype.element_ty)
         wanted = live if PARAMS.width % COLUMNS == 0 else live & (column < PARAMS.width)
         if shortcuts is not None:
@@ -228,13 +236,15 @@ class Gemm:
             num_xcds=target.num_xcds,
             pdl=target.hopper,
             wgmma=target.hopper and tile.warps >= 4,
+            cdna=target.cdna,
+            gate_across_lanes=target.cdna and tile.swap_ab,
             x_descriptor=tile.descriptors and not gathered and tile.tail_sizes <= tile.m_splits,
             top_k=0 if routes.buffer else routes.top_k,
             experts=0 if routes.buffer else routes.experts,
         )
         options = dict(target.options, num_warps=tile.warps, num_stages=tile.stages)
         if tile.registers:
-            options["maxnreg"] = tile.registers
+            options |= target.register_cap(tile.registers)
         split = [tile.block_m // tile.m_splits, tile.block_k]
         source = ragged_tma.create_ragged_descriptor(x, split) if params.x_descriptor else x
         weights = TensorDescriptor.from_tensor(values, [tile.block_n, tile.block_k]) if tile.descriptors else values

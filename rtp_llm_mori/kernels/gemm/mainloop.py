@@ -31,6 +31,10 @@ def load_tokens(
         first = _gather(x, origin, live, start, HALF, PARAMS, TILE)
         second = _gather(x, origin, live, start + HALF, HALF, PARAMS, TILE)
         return mxfp4.by_fours(tl.join(first, second).permute(0, 2, 1))
+    elif PARAMS.cdna and TILE.swap_ab:  # an operand that is transposed after its load would get unswizzled LDS
+        column = tl.arange(0, TILE.block_k)[:, None]
+        wanted = live[None, :] if PARAMS.k % TILE.block_k == 0 else live[None, :] & (column < PARAMS.k - start)
+        return tl.load(x + (origin[None, :] * PARAMS.pitch + column) + start, wanted, 0.0).T
     else:
         return _gather(x, origin, live, start, TILE.block_k, PARAMS, TILE)
 
@@ -72,7 +76,7 @@ def multiply(
     a, b = (weights, x.T) if TILE.swap_ab else (x, weights.T)
     if PARAMS.decode == "native":
         acc = tl.dot_scaled(a, scales, "e2m1", b, None, "bf16", acc, fast_math=True)
-    elif x.dtype.is_fp8():
+    elif x.dtype.is_fp8() and scales is not None:
         # Hopper's FP8 matrix units keep fewer bits than float32, so each step's product is added outside them.
         terms = [dot(a, b, None), scales, acc]
         if PARAMS.wgmma:  # pinned in place, or it sinks below the next split's product and both need registers

@@ -30,8 +30,8 @@ def pack(
 
     def words(expert: Tensor) -> Tensor:
         packed = to_panels(arrange(expert), panel // 2)
-        if decode is Decode.NATIVE:
-            return packed
+        if decode is Decode.NATIVE:  # sixteen rows, and a panel is (group, lane) words
+            return packed.view(torch.int32).reshape(-1, 16, 4, 4).permute(0, 3, 1, 2).reshape(len(packed), -1)
         codes = torch.stack([packed & 15, packed >> 4], -1).int()
         return (_bf16_words if decode is Decode.BF16 else _fp8_words)(codes).reshape(len(packed), -1)
 
@@ -78,8 +78,9 @@ def load(
     N: tl.constexpr = PARAMS.n
     scales = 1.0
     if PARAMS.decode == "native":
-        weights = panels.side_by_side(w, row, left, 32, PARAMS, TILE)
-        scales = panels.side_by_side(w_scale, row, left, 2, PARAMS, TILE)
+        words = panels.load(w + row * 16, tl.arange(0, BLOCK_N * 16), N * 16, left, PARAMS, TILE)
+        start = (w_scale + row * 4).to(tl.pointer_type(tl.int32))
+        weights, scales = for_dot_scaled(words, panels.load(start, tl.arange(0, BLOCK_N), N, left, PARAMS, TILE))
     elif PARAMS.decode == "bf16":
         words = panels.load(w + row * 8, tl.arange(0, BLOCK_N * 8), N * 8, left, PARAMS, TILE)
         start = (w_scale + row * 2).to(tl.pointer_type(tl.int32))
@@ -93,6 +94,24 @@ def load(
         exponents = panels.load(w_scale + row * 4, offsets, N * 4, left, PARAMS, TILE)
         weights = through_fp8(words, exponents, tl.float8e4b8 if PARAMS.fnuz else tl.float8e4nv)
     return weights, scales
+
+
+@triton.jit
+def _bytes(words: tl.tensor) -> tl.tensor:
+    """Two more dimensions of 2, for each word's bytes in order."""
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    return tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
+
+
+@triton.jit
+def for_dot_scaled(words: tl.tensor, scales: tl.tensor) -> tl.tuple:
+    """Codes and scales as `dot_scaled` takes them. Loaded as bytes, both would cross LDS, the scales in small loads."""
+    PANELS: tl.constexpr = scales.shape[0]
+    ROWS: tl.constexpr = scales.shape[1]
+    # (panel, sixteen rows, lane, row, group, byte)
+    codes = _bytes(words).reshape(PANELS, ROWS // 16, 4, 16, 4, 4).permute(1, 3, 0, 4, 2, 5)
+    scales = _bytes(scales).reshape(PANELS, ROWS, 4).permute(1, 0, 2)
+    return codes.reshape(ROWS, PANELS * 64), scales.reshape(ROWS, PANELS * 4)
 
 
 @triton.jit
@@ -161,8 +180,7 @@ def through_fp8(words: tl.tensor, scales: tl.tensor, FP8: tl.constexpr) -> tl.te
     codes = tl.join(words & 0x9C9C9C9C, words << 2 & 0x8C8C8C8C | words >> 2 & 0x10101010)
     if FP8.is_fp8e4b8() and not INTERPRETED:  # an empty instruction, which keeps LLVM from masking byte by byte
         codes = tl.inline_asm_elementwise("", "=v,0", [codes], tl.uint32, is_pure=True, pack=1)
-    even = tl.join(codes.to(tl.uint8), (codes >> 16).to(tl.uint8))
-    codes = tl.join(even, tl.join((codes >> 8).to(tl.uint8), (codes >> 24).to(tl.uint8)))
+    codes = _bytes(codes)
     scale = ((scales.to(tl.uint32) + (FP8.exponent_bias - 1)) << 23).to(tl.float32, bitcast=True)
     for _ in tl.static_range(3):  # a broadcast would put the registers in an order that the conversion cannot use
         scale = tl.join(scale, scale)

@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, format: Format, decode: Decode, hidden: int, intermediate: int) -> "Sizes":
-        wide = isinstance(format, Fp8) or (format == MXFP4 and decode is Decode.FP8)
+        wide = isinstance(format, Fp8) or (format == MXFP4 and decode is not Decode.BF16)
         panel = FP8_BLOCK_SIZE if wide else 64
         return cls(panel, round_up(hidden, panel), round_up(intermediate, panel), round_up(hidden, 2 * RUN))
 

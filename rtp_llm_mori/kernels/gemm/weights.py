@@ -11,7 +11,7 @@ from rtp_llm_mori.formats import FP8_CHANNEL, MXFP4
 from rtp_llm_mori.formats.fp8 import FP8_DTYPES, to_encoding
 from rtp_llm_mori.kernels.gemm import mxfp4, panels
 from rtp_llm_mori.kernels.gemm.repack import Arrange, PackedMatrix, Sizes, arrange_rows, by_expert, pad, to_panels
-from rtp_llm_mori.kernels.runtime.arch import Decode
+from rtp_llm_mori.kernels.runtime.arch import Decode, target_of
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.utils.intmath import round_up
 from rtp_llm_mori.weights import ExpertWeights
@@ -25,11 +25,11 @@ def pack(case: LayerSpec, weights: ExpertWeights, name: str, decode: Decode, siz
     arrange = partial(arrange_rows, gated=projections == 2, rows=rows)
     bias = None if bias is None else arrange(bias.float()).clone()
     if scale is None:
-        return PackedMatrix(_pack_plain(values, arrange, sizes.panel), None, None, bias)
+        return PackedMatrix(_pack_plain(case, values, arrange, sizes.panel), None, None, bias)
     if case.format == MXFP4:
         return PackedMatrix(*mxfp4.pack(values, scale, arrange, decode, sizes.panel), bias)
     values, scale = to_encoding(values, scale, case.fp8_dtype)
-    packed = _pack_plain(values, arrange, sizes.panel)
+    packed = _pack_plain(case, values, arrange, sizes.panel)
     if case.format == FP8_CHANNEL:
         return PackedMatrix(packed, None, arrange(scale[..., 0]).clone(), bias)
     # Every 256 repacked rows have two scales: for gate and up, or for the first and second 128.
@@ -39,9 +39,10 @@ def pack(case: LayerSpec, weights: ExpertWeights, name: str, decode: Decode, siz
     return PackedMatrix(packed, torch.stack([scale[:, ::2], scale[:, 1::2]], -1), None, bias)
 
 
-def _pack_plain(values: Tensor, arrange: Arrange, panel: int) -> Tensor:
+def _pack_plain(case: LayerSpec, values: Tensor, arrange: Arrange, panel: int) -> Tensor:
     bits = values.view(torch.uint8) if values.dtype in FP8_DTYPES else values
-    return by_expert(lambda expert: to_panels(arrange(expert), panel), bits).view(values.dtype)
+    order = panels.by_cache_line if target_of(case.hardware.arch).cdna else Tensor.contiguous
+    return by_expert(lambda expert: order(to_panels(arrange(expert), panel)), bits).view(values.dtype)
 
 
 @triton.jit
@@ -57,4 +58,4 @@ def load_weights(
     elif TILE.descriptors:
         return w.load([row, 0]), 1.0
     else:
-        return panels.side_by_side(w, row.to(tl.int64), left, PARAMS.panel, PARAMS, TILE), 1.0
+        return panels.load_plain(w, row.to(tl.int64), left, PARAMS, TILE), 1.0

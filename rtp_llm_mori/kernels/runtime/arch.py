@@ -21,15 +21,20 @@ class Target:
     fp8: bool = True  # whether its matrix units take FP8
     decode: Decode = Decode.BF16
     hopper: bool = False  # it has wgmma and tensor descriptors, and its kernels overlap by PDL
+    cdna: bool = False  # gfx942 or gfx950, for whose compiled code some loads are shaped
     options: tuple[tuple[str, Any], ...] = ()  # for Triton's compiler
+
+    def register_cap(self, registers: int) -> dict[str, int]:
+        """The option that holds a thread to about so many."""
+        return {"waves_per_eu": 512 // registers} if self.cdna else {"maxnreg": registers}
 
 
 def target_of(arch: str) -> Target:
     small_mfma = ("matrix_instr_nonkdim", 16)
     if arch == "gfx942":
-        return Target(64, 8, decode=Decode.FP8, options=(small_mfma, ("kpack", 2)))
+        return Target(64, 8, decode=Decode.FP8, cdna=True, options=(small_mfma, ("kpack", 2)))
     if arch == "gfx950":
-        return Target(64, 8, 160 * 1024, decode=Decode.NATIVE, options=(small_mfma,))
+        return Target(64, 8, 160 * 1024, decode=Decode.NATIVE, cdna=True, options=(small_mfma,))
     if arch.startswith("gfx"):
         return Target(64 if arch.startswith("gfx9") else 32, fp8=False, decode=Decode.NATIVE)
     if arch == "sm_90":
