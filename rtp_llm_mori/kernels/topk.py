@@ -1,7 +1,7 @@
 """The gate after its logits, in one launch with the map to slots and the count. One warp serves one token.
 
-Experts lie in a [groups, experts of a group] block and never move: each chosen one stores itself. Choices are made
-on int32 keys that sort as the scores do, because a warp finds an integer maximum in one instruction.
+Experts lie in one vector, each group padded to a power of two, and never move: each chosen one stores itself.
+Choices are made on int32 keys that sort as the scores do, because a warp finds an integer maximum in one instruction.
 """
 
 from functools import cache
@@ -40,43 +40,35 @@ def _number(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _largest(block: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(block, 0), 0)
-
-
-@triton.jit
-def _total(block: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(block, 0), 0)
-
-
-@triton.jit
 def _choose(keys: tl.tensor, index: tl.tensor, COUNT: tl.constexpr, DISTINCT: tl.constexpr) -> tl.tensor:
     """Mark the largest keys, in order. Of equal ones, the lowest index goes first."""
     for place in range(COUNT):
-        best = keys == _largest(keys)
+        best = keys == tl.max(keys, 0, keep_dims=True)
         if not DISTINCT:
-            best = -index == _largest(tl.where(best, -index, CHOSEN))
+            best = -index == tl.max(tl.where(best, -index, CHOSEN), 0, keep_dims=True)
         keys = tl.where(best, CHOSEN + place, keys)
     return keys
 
 
 @triton.jit
-def _group_keys(keys: tl.tensor, BEST: tl.constexpr) -> tl.tensor:
-    first = tl.max(keys, 1, keep_dims=True)
+def _in_best_groups(keys: tl.tensor, KEPT: tl.constexpr, BEST: tl.constexpr, DISTINCT: tl.constexpr) -> tl.tensor:
+    """Bar all but `KEPT` rows of `keys`."""
+    merit = tl.max(keys, 1, keep_dims=True)
     if BEST == 2:
-        is_first = keys == first
+        is_first = keys == merit
         second = tl.max(tl.where(is_first, BARRED, keys), 1, keep_dims=True)
-        second = tl.where(tl.sum(is_first.to(tl.int32), 1, keep_dims=True) > 1, first, second)
-        first = tl.where(first == BARRED, BARRED, _key(_number(first) + _number(second)))
-    return first
+        second = tl.where(tl.sum(is_first.to(tl.int32), 1, keep_dims=True) > 1, merit, second)
+        merit = tl.where(merit == BARRED, BARRED, _key(_number(merit) + _number(second)))
+    kept = _choose(merit, tl.arange(0, keys.shape[0])[:, None], KEPT, DISTINCT) < BARRED
+    return tl.where(kept, keys, BARRED).reshape(keys.shape[0] * keys.shape[1])
 
 
 @triton.jit
 def _scores(x: tl.tensor, SCORING: tl.constexpr, NORMALIZED: tl.constexpr) -> tl.tensor:
     if SCORING == "softmax":
-        scores = tl.exp(x - _number(_largest(_key(x))))
+        scores = tl.exp(x - _number(tl.max(_key(x))))
         if NORMALIZED:
-            scores /= _total(scores)
+            scores /= tl.sum(scores)
     elif SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-x))
     else:
@@ -104,19 +96,20 @@ def choose_experts(
     BY_LOGITS: tl.constexpr = bias is None and GROUP_BEST == 1  # every scoring keeps their order
     DISTINCT: tl.constexpr = BY_LOGITS and logits.dtype.element_ty.primitive_bitwidth == 16
     row = tl.program_id(0).to(tl.int64)
-    group = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
-    member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    PADDED_GROUPS: tl.constexpr = triton.next_power_of_2(GROUPS)
+    PADDED_SIZE: tl.constexpr = triton.next_power_of_2(SIZE)
+    lane = tl.arange(0, PADDED_GROUPS * PADDED_SIZE)
+    group, member = lane // PADDED_SIZE, lane % PADDED_SIZE
     exists = (group < GROUPS) & (member < SIZE)
-    expert = tl.where(exists, group * SIZE + member, EXPERTS)
-    at = group * SIZE + member
+    expert = group * SIZE + member
     first = row * (TOP_K if shared_slots is None else TOP_K + 1)
     pdl.wait(PDL)
     pdl.release(PDL)
 
     # Every load comes first, so that their waits overlap.
-    x = tl.load(logits + row * stride + at, exists, float("-inf")).to(tl.float32)
-    correction = 0.0 if bias is None else tl.load(bias + at, exists, 0).to(tl.float32)
-    slot = expert if table is None else tl.load(table + at, exists)
+    x = tl.load(logits + row * stride + expert, exists, float("-inf")).to(tl.float32)
+    correction = 0.0 if bias is None else tl.load(bias + expert, exists, 0).to(tl.float32)
+    slot = expert if table is None else tl.load(table + expert, exists)
     real_left = 0 if counts is None else tl.load(real_rows) - first_row - tl.program_id(0)
     if shared_slots is not None:
         shared_slot = tl.load(shared_slots + tl.program_id(0) % sharers)
@@ -128,18 +121,18 @@ def choose_experts(
         keys = (keys | _INDEX) - expert
     keys = tl.where(exists, keys, BARRED)
     if GROUPS > 1:
-        keys = tl.where(_choose(_group_keys(keys, GROUP_BEST), group, KEPT_GROUPS, DISTINCT) < BARRED, keys, BARRED)
-    keys = _choose(keys, expert, TOP_K, DISTINCT)
+        keys = _in_best_groups(keys.reshape(PADDED_GROUPS, PADDED_SIZE), KEPT_GROUPS, GROUP_BEST, DISTINCT)
+    keys = _choose(keys, lane, TOP_K, DISTINCT)
     chosen = keys < BARRED
     place = tl.where(chosen, keys, CHOSEN) - CHOSEN
     tl.store(ids + first + place, slot, chosen)
-    factor = SCALE / (_total(tl.where(chosen, scores, 0)) + 1e-20) if RENORMALIZE else SCALE
+    factor = SCALE / (tl.sum(tl.where(chosen, scores, 0)) + 1e-20) if RENORMALIZE else SCALE
     tl.store(weights + first + place, scores * factor, chosen)
     if shared_slots is not None:
         tl.store(ids + first + TOP_K, shared_slot)
         tl.store(weights + first + TOP_K, shared_weight)
     if counts is not None:
-        tl.atomic_add(counts + at, 1, tl.where(chosen, real_left, 0) > 0, sem="relaxed")
+        tl.atomic_add(counts + expert, 1, tl.where(chosen, real_left, 0) > 0, sem="relaxed")
 
 
 @cache

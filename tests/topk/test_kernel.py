@@ -124,7 +124,7 @@ def compiled_for(arch):
         for name in ("Qwen3", "DeepSeek-V2", "DeepSeek-V4"):
             fused(gate(name, "cpu"), torch.zeros(1, GATES[name][0]).bfloat16())
     for kernel in kernels:
-        assert kernel.metadata.num_warps == 1 and "convert_layout" not in kernel.asm["ttgir"]
+        assert kernel.metadata.num_warps == 1 and not kernel.metadata.shared
         assert "redux.sync" in kernel.asm["ptx"] if arch == "sm_90" else ".vgpr_spill_count: 0" in kernel.asm["amdgcn"]
 
 
