@@ -13,8 +13,8 @@ from rtp_llm_mori.balancing.replicas import Array, Replicas
 from rtp_llm_mori.comm.communicator import is_capturing
 from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.config import MoeConfig, require_expert_parallelism
+from rtp_llm_mori.layer.expert_load import LoadRecorder
 from rtp_llm_mori.layer.expert_mover import ExpertMover
-from rtp_llm_mori.layer.load_recorder import LoadRecorder
 from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.spec.plan import Plan
 from rtp_llm_mori.utils.digests import digest_of

@@ -1,4 +1,4 @@
-"""Random layers, batches and worlds against the float64 answer. `--cases N` sets how many each world runs."""
+"""Random layers, batches, moves and worlds against the float64 answer. `--cases N` sets how many each world runs."""
 
 import math
 import random
@@ -7,6 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from rtp_llm_mori import FusedMoeFactory, MoeConfig
+from tests.balancing.moves import move_at_random
 from tests.ranks import run_ranks
 from tests.reference import activation_dtype, random_batch, random_weights, reference, shard
 from tests.rigs import RIGS
@@ -47,17 +48,25 @@ def run_cases(rig, cases):
         weights = random_weights(config, format, bias=draw.random() < 0.3 and not rig.is_aiter, seed=seed)
         x, routing, ids = random_batch(config, counts[rank], activation_dtype(format), seed * 8 + rank)
         routing[ids < 0] = float("nan")
+        moves = draw.randint(0, 2) if dist.get_world_size() > 1 else 0
+        if moves:
+            config = config.replace(redundant_expert=draw.randint(0, config.expert_num), rebalance_steps=10**6)
         with FusedMoeFactory(config) as factory:
             moe = factory.create(shard(weights, factory.local_experts, device))
-            out = moe(x.to(device), routing.to(device), (ids.int() if case % 2 else ids).to(device)).cpu()
+            batch = x.to(device), routing.to(device), (ids.int() if case % 2 else ids).to(device)
+            outs = [moe(*batch).cpu()]
+            for _ in range(moves):
+                move_at_random(factory, moe, draw)
+                outs.append(moe(*batch).cpu())
 
         expected, about = reference(config, weights, x, routing, ids), f"case {case}: {format}, {counts}, {config}"
         # A narrow row can cancel to almost nothing, so allow for the size of its terms, which are about 1.
         size = expected.norm(dim=1) + routing.nan_to_num().norm(dim=1)
         if format.startswith("fp8") and config.intermediate_size < 8:
             size *= 2  # with so few terms, rounding the tokens to FP8 does not average out
-        assert out.shape == x.shape and out.dtype == x.dtype, about
-        assert ((out - expected).norm(dim=1) <= rig.tolerance(format) * size).all(), about
+        for out in outs:
+            assert out.shape == x.shape and out.dtype == x.dtype, about
+            assert ((out - expected).norm(dim=1) <= rig.tolerance(format) * size).all(), about
 
 
 @pytest.mark.timeout(0)

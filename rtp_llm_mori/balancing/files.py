@@ -94,7 +94,7 @@ def _reading(path: Path, kind: str) -> Iterator[tuple[dict[str, Any], Array]]:
         if not isinstance(content, dict) or key not in content:
             other = next((name for name, key in _TABLES.items() if isinstance(content, dict) and key in content), None)
             raise ValueError(f"it is a {other}" if other else f'it has no "{key}"')
-        if type(version := content.get("version", 1)) is not int or not 1 <= version <= _VERSION:
+        if (version := content.get("version", 1)) not in range(1, _VERSION + 1):
             raise ValueError(f"its version is {version!r}, and this release reads up to version {_VERSION}")
         yield content, _table(key, content[key])
     except (ValueError, RecursionError) as error:

@@ -94,14 +94,22 @@ class ExpertMap:
         self, plan: Plan, weights: Tensor, ids: Tensor, shared_weights: Tensor | None = None, first_row: int = 0
     ) -> Routes:
         """The same routes, as float32 weights and int32 slots. `first_row` is where they begin in the batch."""
-        id_map, splits = self.id_map._replace(first_row=first_row), self.splits(plan) and ids.shape[0] > 0
-        if splits:
-            id_map = id_map._replace(counts=torch.zeros_like(self.counts))
+        id_map = self.id_map_for(plan, first_row)
         shared_weights = None if shared_weights is None else shared_weights.contiguous()
         weights, slots = self._map(id_map, weights.contiguous(), ids.contiguous(), shared_weights)
-        if splits:
-            self._spread(slots, id_map.counts, LIGHT_PAIRS * ids.shape[0] / _rows_in_a_round(plan))
+        self.spread(plan, id_map, slots)
         return weights, slots
+
+    def id_map_for(self, plan: Plan, first_row: int = 0) -> IdMap:
+        """For whichever launch maps the batch. If the plan `splits`, it counts apart, and `spread` must follow."""
+        if self.splits(plan):
+            return self.id_map._replace(counts=torch.zeros_like(self.counts), first_row=first_row)
+        return self.id_map._replace(first_row=first_row) if first_row else self.id_map
+
+    def spread(self, plan: Plan, id_map: IdMap, slots: Tensor) -> None:
+        """Send some of a large batch from these homes to spares."""
+        if self.splits(plan) and slots.shape[0]:
+            self._spread(slots, id_map.counts, LIGHT_PAIRS * slots.shape[0] / _rows_in_a_round(plan))
 
     def splits(self, plan: Plan) -> bool:
         """Whether the batch is large enough to share out among replicas."""

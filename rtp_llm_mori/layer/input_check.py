@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rtp_llm_mori.layer.topk import logits_refusal
+from rtp_llm_mori.spec.gate_rule import GateRule
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.spec.rows import ID_DTYPES
 
@@ -16,6 +18,7 @@ class InputCheck:
 
     def __init__(self, case: LayerSpec, expert_num: int, moe_k: int) -> None:
         self._device, self._expert_num, self._has_shared = case.hardware.device, expert_num, case.config.moe_k > moe_k
+        self._moe_k = moe_k
         self._wanted = (
             ("hidden_states", case.config.hidden_size, (case.dtype,)),
             ("topk_weights", moe_k, _FLOATS),
@@ -33,6 +36,22 @@ class InputCheck:
                 "or negative for an empty slot"
             )
         return None if shared_weights is None else self._of_shared(shared_weights, hidden_states)
+
+    def logits_refusal(
+        self, rule: GateRule, hidden_states: Any, logits: Any, bias: Tensor | None = None, shared_weights: Any = None
+    ) -> ValueError | None:
+        if (rule.expert_num, rule.moe_k) != (self._expert_num, self._moe_k):
+            return ValueError(
+                f"topk picks {rule.moe_k} of {rule.expert_num} experts, and this layer takes "
+                f"{self._moe_k} of {self._expert_num}; build both from one config"
+            )
+        name, width, dtypes = self._wanted[0]
+        return (
+            self._of_matrix(name, hidden_states, hidden_states, width, dtypes)
+            or self._of_matrix("logits", logits, hidden_states, rule.expert_num, _FLOATS)
+            or logits_refusal(rule, bias, logits)
+            or (None if shared_weights is None else self._of_shared(shared_weights, hidden_states))
+        )
 
     def _of_shared(self, given: Any, hidden_states: Tensor) -> ValueError | None:
         if not self._has_shared:

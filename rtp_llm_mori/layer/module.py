@@ -1,24 +1,24 @@
 """The module that a host calls."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from rtp_llm_mori.comm.step import Steps
-from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig, is_balanced
+from rtp_llm_mori.config import is_balanced
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.layer.chunks import run_chunks
 from rtp_llm_mori.layer.expert_map import ExpertMap
 from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert
 from rtp_llm_mori.layer.input_check import InputCheck
+from rtp_llm_mori.layer.operators import fused_moe, gated_moe, register, wants_gradients
 from rtp_llm_mori.layer.tensor_parallel import TpGroup
+from rtp_llm_mori.layer.topk import TopK, route
 from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.spec.gate_rule import GateRule
 from rtp_llm_mori.spec.plan import Plan
 from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.spec.tag import REFUSED, Tag
@@ -52,8 +52,10 @@ class FusedMoe(nn.Module):
             dp_rank, dp_size = placement.rank // holders, placement.ep_size // holders
             balance = FakeBalanceExpert(expert_num, moe_k, dp_rank, dp_size, placement.ep_size)
             self.fake_balance = balance.to(device)
-        self._key = _new_key(config, index)
-        _layers[self._key] = self
+        # Whether the routes that a gate gives are the very ones that this rank sends.
+        self._fuses_gate = not (tp or config.fake_balance_expert or config.weight_on_input or expert_map.is_skipped)
+        self._router_maps = router.maps_ids and expert_map.shared_slots is None
+        self._key = register(self, config, index)
 
     def forward(
         self, hidden_states: Tensor, topk_weights: Tensor, topk_ids: Tensor, shared_weights: Tensor | None = None
@@ -64,19 +66,20 @@ class FusedMoe(nn.Module):
         """
         inputs = hidden_states, topk_weights, topk_ids, shared_weights
         if torch.compiler.is_compiling():
-            return _fused_moe(*inputs, self._key, self._out_dtype)
+            return fused_moe(*inputs, self._key, self._out_dtype)
         refusal = self._inputs.refusal(*inputs)
-        if not refusal and torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in inputs):
-            # The operator has no backward, so training fails instead of losing these gradients.
-            return _fused_moe(*inputs, self._key, self._out_dtype)
-        steps = self._steps
-        with steps.one_thread:
-            if steps.plan is not None:
-                return self._in_step(steps.plan, refusal, *inputs)
-            plan = steps.agree(f"layer {self.index}", 0 if refusal else hidden_states.shape[0], refusal)
-            with steps.running(plan):
-                self.expert_map.real_rows.set(None)
-                return self._in_step(plan, None, *inputs)
+        if not refusal and wants_gradients(*inputs):
+            return fused_moe(*inputs, self._key, self._out_dtype)
+        return self._call(refusal, self._compute, *inputs)
+
+    def from_logits(
+        self, hidden_states: Tensor, logits: Tensor, topk: TopK, shared_weights: Tensor | None = None
+    ) -> Tensor:
+        """`self(hidden_states, *topk(logits), shared_weights)`, with all the routing in the gate's one launch."""
+        inputs = hidden_states, logits, topk.bias, shared_weights
+        if torch.compiler.is_compiling():
+            return gated_moe(*inputs, self._key, self._out_dtype, *topk.rule)
+        return self._from_logits(topk.rule, *inputs)
 
     def idle(self) -> None:
         """Serve the other ranks' tokens without sending any."""
@@ -96,21 +99,56 @@ class FusedMoe(nn.Module):
         local, kind = self.case.placement.local, "slots" if is_balanced(self.case.config) else "experts"
         return f"{self.strategy}, {self.case.format.name} {kind} {local.start} to {local.stop - 1}"
 
-    def _in_step(self, plan: Plan, refusal: ValueError | None, x: Tensor, *routes: Any) -> Tensor:
+    def _from_logits(self, rule: GateRule, x: Tensor, logits: Tensor, *more: Tensor | None) -> Tensor:
+        refusal = self._inputs.logits_refusal(rule, x, logits, *more)
+        if not refusal and wants_gradients(x, logits, *more):
+            return gated_moe(x, logits, *more, self._key, self._out_dtype, *rule)
+        return self._call(refusal, self._compute_from_logits, x, rule, logits, *more)
+
+    def _call(self, refusal: ValueError | None, compute: Callable[..., Tensor], x: Tensor, *routes: object) -> Tensor:
+        """In the open step, or else in one of its own."""
+        steps = self._steps
+        with steps.one_thread:
+            if steps.plan is not None:
+                return self._in_step(steps.plan, refusal, compute, x, *routes)
+            plan = steps.agree(f"layer {self.index}", 0 if refusal else x.shape[0], refusal)
+            with steps.running(plan):
+                self.expert_map.real_rows.set(None)
+                return self._in_step(plan, None, compute, x, *routes)
+
+    def _in_step(
+        self, plan: Plan, refusal: ValueError | None, compute: Callable[..., Tensor], x: Tensor, *routes: object
+    ) -> Tensor:
         if not refusal and x.shape[0] > (room := plan.tokens_per_rank * self._tp_size):
             refusal = ValueError(f"hidden_states has {len(x)} tokens and the step has room for {room}; open it for all")
         self._steps.enter_layer(self.index, refusal)
         try:
             with torch.cuda.device(self._gpu):
-                out = self._compute(plan, bool(refusal), *(self._no_tokens() if refusal else (x, *routes)))
+                out = self._compute(plan, *self._no_tokens(), refused=True) if refusal else compute(plan, x, *routes)
         except BaseException as error:
             self._steps.fail_round(error)
             raise
         return torch.full_like(x, torch.nan) if refusal and isinstance(x, Tensor) and x.is_floating_point() else out
 
-    def _compute(
-        self, plan: Plan, refused: bool, x: Tensor, weights: Tensor, ids: Tensor, shared_weights: Tensor | None = None
+    def _compute_from_logits(
+        self, plan: Plan, x: Tensor, rule: GateRule, logits: Tensor, bias: Tensor | None, shared_weights: Tensor | None
     ) -> Tensor:
+        if not self._fuses_gate:
+            return self._compute(plan, x, *route(rule, bias, logits), shared_weights)
+        if shared_weights is not None:
+            shared_weights = shared_weights.flatten().contiguous()
+        expert_map = self.expert_map
+        id_map = expert_map.id_map_for(plan)
+        weights, slots = route(rule, bias, logits, id_map, expert_map.shared_slots, shared_weights)
+        expert_map.spread(plan, id_map, slots)
+        out = torch.empty_like(x, dtype=self._out_dtype, memory_format=torch.contiguous_format)
+        self._rounds(plan, self._tag(plan), Rows(x, weights, slots), out)
+        return out
+
+    def _compute(
+        self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor, shared_weights: Tensor | None = None,
+        refused: bool = False,
+    ) -> Tensor:  # fmt: skip
         if self.fake_balance is not None:
             ids, weights = torch.empty_like(ids), torch.empty_like(weights)
             self.fake_balance(ids, weights)
@@ -128,7 +166,7 @@ class FusedMoe(nn.Module):
         return total.to(self._out_dtype)
 
     def _sum(self, plan: Plan, refused: bool, tokens: Rows, shared_weights: Tensor | None) -> Tensor:
-        tag, count = Tag(self.index, plan.tokens_per_rank, self.expert_map.version), tokens.x.shape[0]
+        tag, count = self._tag(plan), tokens.x.shape[0]
         if self._tp is not None:
             first_row = self.case.placement.rank % self._tp_size * cdiv(count, self._tp_size)
             run = partial(self._run, plan, tag, first_row, shared_weights)
@@ -141,16 +179,24 @@ class FusedMoe(nn.Module):
         self, plan: Plan, tag: Tag, first_row: int, shared_weights: Tensor | None, tokens: Rows, out: Tensor
     ) -> bool:
         """The rounds of the rows that this rank sends, which begin at `first_row` of the batch."""
-        rounds = partial(run_chunks, self.router, self._roll_call, self.executor, self.strategy.wire, plan)
         expert_map = self.expert_map
-        if expert_map.is_skipped and plan.rounds <= 1:
-            return rounds(tag, tokens, out)
+        if plan.rounds <= 1:  # where another launch can do the map's work
+            if expert_map.is_skipped:
+                return self._rounds(plan, tag, tokens, out)
+            if self._router_maps and not expert_map.splits(plan):
+                return self._rounds(plan, tag._replace(id_map=expert_map.id_map_for(plan, first_row)), tokens, out)
         if shared_weights is not None:
             shared_weights = shared_weights[first_row:][: tokens.x.shape[0]]
         tokens = Rows(tokens.x, *expert_map(plan, tokens.weights, tokens.ids, shared_weights, first_row))
         # An executor that counts sees one chunk at a time, and so could not tell which rows are padding.
         with expert_map.real_rows.none() if expert_map.is_skipped else nullcontext():
-            return rounds(tag, tokens, out)
+            return self._rounds(plan, tag, tokens, out)
+
+    def _rounds(self, plan: Plan, tag: Tag, tokens: Rows, out: Tensor) -> bool:
+        return run_chunks(self.router, self._roll_call, self.executor, self.strategy.wire, plan, tag, tokens, out)
+
+    def _tag(self, plan: Plan) -> Tag:
+        return Tag(self.index, plan.tokens_per_rank, self.expert_map.version)
 
     def _no_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
         config, moe_k = self.case.config, self.expert_map.moe_k
@@ -172,44 +218,3 @@ class FusedMoe(nn.Module):
 def _usable(weights: Tensor, dtype: torch.dtype) -> Tensor:
     """Kernels take float32, and the activations' dtype."""
     return weights if weights.dtype == dtype else weights.float()
-
-
-# An operator's arguments cannot be Python objects, so it finds its layer by key.
-_layers: WeakValueDictionary[str, FusedMoe] = WeakValueDictionary()
-_built: Counter[str] = Counter()
-
-
-def _new_key(config: MoeConfig, index: int) -> str:
-    """The same in every process that builds the same models, since compiled graphs are cached on disk.
-
-    Models of one shape differ by the order they were built in. No key is used twice, so a graph that
-    outlives its layer fails and does not run another's.
-    """
-    name = f"{'x'.join(str(getattr(config, field)) for field in SHAPE_FIELDS)} layer {index}"
-    _built[name] += 1
-    return f"{name} of model {_built[name]}"
-
-
-@torch.library.custom_op("rtp_llm_mori::fused_moe", mutates_args=())
-def _fused_moe(
-    hidden_states: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    shared_weights: Tensor | None,
-    key: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    shared_weights = None if shared_weights is None else shared_weights.detach()
-    return _layers[key].forward(hidden_states.detach(), topk_weights.detach(), topk_ids, shared_weights)
-
-
-@_fused_moe.register_fake
-def _(
-    hidden_states: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    shared_weights: Tensor | None,
-    key: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    return hidden_states.new_empty(hidden_states.shape, dtype=dtype)

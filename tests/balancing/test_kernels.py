@@ -17,7 +17,7 @@ from rtp_llm_mori.layer.expert_map import ExpertMap, RealRows
 from rtp_llm_mori.spec.layer_spec import probe
 from rtp_llm_mori.spec.placement import Placement
 from rtp_llm_mori.spec.plan import make_plan
-from tests.balancing.test_layer import shuffled
+from tests.balancing.moves import move_at_random
 from tests.ranks import interpreting, own_gpu, run_ranks
 from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard, tolerance
 
@@ -162,7 +162,7 @@ def replayed_after_moves(format, fields):
                 out = moe(*static)
         for step in range(5):
             if step >= 3:
-                factory._balancer.mover.move(moe, shuffled(config, draw))
+                move_at_random(factory, moe, draw)
             with factory.step(counts=[tokens] * 2, real_tokens=200):
                 out.fill_(torch.nan)
                 graph.replay()

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import time
 from unittest import mock
 
 import numpy as np
@@ -10,24 +11,20 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rtp_llm_mori import FusedMoeFactory, MoeConfig, PeerError
+from rtp_llm_mori import FusedMoeFactory, MoeConfig, PeerError, TopK
 from rtp_llm_mori.balancing.files import read_load, write_placement
 from rtp_llm_mori.balancing.replicas import imbalance
 from rtp_llm_mori.comm.communicator import Communicator
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
-from tests.ranks import run_ranks, try_ranks
-from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard
+from tests.balancing.moves import move_at_random, shuffled
+from tests.ranks import interpreting, run_ranks, try_ranks
+from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard, tolerance
 from tests.rigs import every_rig
 
 CONFIG = MoeConfig(hidden_size=16, intermediate_size=16, expert_num=8, moe_k=2, timeout_s=60)
 WEIGHTS = random_weights(CONFIG, "fp32", bias=True)
 MODES = pytest.mark.parametrize("mode", [{}, {"tp_size": 2}, {"partial_sums": True}], ids=["data", "tp", "partial"])
-
-
-def shuffled(config, draw):
-    experts = [*range(config.expert_num), *draw.choices(range(config.expert_num), k=config.redundant_expert)]
-    return np.array(draw.sample(experts, len(experts)))
 
 
 def build(factory, weights=WEIGHTS, **keywords):
@@ -58,18 +55,19 @@ def placed_then_moved_at_random(rig, folder):
         write_placement(path, np.stack([shuffled(config, draw) for _ in range(3)]), size)
         weights = random_weights(config, format, bias=not rig.is_aiter, seed=seed)
         batch = random_batch(config, 3 * (rank != 1), activation_dtype(format), rank)
+        calls = (2,) if rig.is_slow else (0, 1, 1)  # the moves before each
         with FusedMoeFactory(config) as factory:
             with torch.inference_mode(seed % 2 == 1):
                 moe = factory.create(shard(weights, factory.local_experts, device), layer=2)
-            for moves in (2, 1) if rig.is_slow else (0, 1, 1):
+            for moves in calls:
                 for _ in range(moves):
-                    factory._balancer.mover.move(moe, shuffled(config, draw))
+                    move_at_random(factory, moe, draw)
                 out = moe(*(part.to(device) for part in batch)).cpu()
                 assert not len(out) or row_error(out, reference(config, weights, *batch)) < rig.tolerance(format), (
                     format
                 )
-                if rig.is_slow:
-                    break
+            dist.all_reduce(chosen := batch[2][batch[2] >= 0].bincount(minlength=config.expert_num))
+            assert torch.equal(factory.expert_load()[2], len(calls) * chosen)
 
 
 @every_rig(sizes=(2, 3), slow=True)
@@ -136,7 +134,7 @@ def test_experts_move_between_steps_and_the_imbalance_falls(mode):
 
 
 def by_hand():
-    log = logging.getLogger("rtp_llm_mori.layer.load_recorder")
+    log = logging.getLogger("rtp_llm_mori.layer.expert_load")
     with FusedMoeFactory(CONFIG) as factory, mock.patch.object(log, "warning") as warning:
         mine = shard(WEIGHTS, factory.local_experts, "cpu")
         busy, quiet, batch = factory.create(mine), factory.create(mine), skewed_batch(CONFIG, 300)
@@ -161,7 +159,7 @@ def with_fewer_experts_than_ranks():
         moe = build(factory, weights)
         for tokens in (3, 100, 3):
             assert is_right(config, moe, skewed_batch(config, tokens), weights)
-            factory._balancer.mover.move(moe, shuffled(config, draw))
+            move_at_random(factory, moe, draw)
 
 
 def test_a_rank_may_hold_only_a_spare_or_nothing():
@@ -226,7 +224,7 @@ def with_a_shared_expert(mode):
             gates = torch.ones(tokens, 1) if gate is None else gate.view(-1, 1)
             expected = reference(config, WEIGHTS, *batch) + reference(one, shared, x, gates, 0 * ids[:, :1])
             assert row_error(out, expected) < 1e-4 and is_right(config, plain, batch)
-            factory._balancer.mover.move(moe, shuffled(config, random.Random(tokens)))
+            move_at_random(factory, moe, random.Random(tokens))
         assert torch.equal(*factory.expert_load()), "the shared expert is no load"
         with pytest.raises(ValueError, match="has no shared expert"):
             plain(x, routing, ids, gate)
@@ -254,3 +252,62 @@ def test_weights_may_scale_the_input():
     with FusedMoeFactory(CONFIG.replace(weight_on_input=True)) as factory:
         assert row_error(factory.create(WEIGHTS)(x, routing, ids), expected) < 1e-4
         assert factory.expert_load().sum() == (ids >= 0).sum()
+
+
+def with_one_ranks_scales_far_apart():
+    """MXFP4 packing gives such rows a scale of their own, which every rank then needs room for."""
+    interpreting()
+    config = CONFIG.replace(hidden_size=64, intermediate_size=64, expert_num=2, executor="triton", rebalance_steps=9)
+    weights, batch = random_weights(config, "mxfp4"), random_batch(config, 2, torch.bfloat16)
+    weights.down_scale[0] += 20
+    with FusedMoeFactory(config) as factory:
+        factory._balancer.mover.move(moe := build(factory, weights), np.array([1, 0]))
+        assert row_error(moe(*batch), reference(config, weights, *batch)) < tolerance("mxfp4")
+
+
+def test_an_expert_may_move_to_a_rank_whose_own_pack_more_simply():
+    run_ranks(2, with_one_ranks_scales_far_apart)
+
+
+def compiling_slowly():
+    with FusedMoeFactory(CONFIG.replace(timeout_s=2)) as factory:
+        moe = build(factory)
+        moe.executor.warmup = lambda: time.sleep(3 * dist.get_rank())
+        factory.warmup()
+        assert is_right(CONFIG, moe, skewed_batch(CONFIG, 3))
+
+
+def test_a_warm_up_may_outlast_the_timeout():
+    run_ranks(2, compiling_slowly)
+
+
+def from_logits(mode):
+    config = CONFIG.replace(**mode, redundant_expert=3)
+    topk = TopK(8, 2, scoring="sigmoid", bias=torch.linspace(0.2, 0, 8))
+    shared = random_weights(config.replace(expert_num=1, moe_k=1), "fp32", bias=True, seed=1)
+    with FusedMoeFactory(config) as factory:
+        fused, apart = build(factory, shared=shared), build(factory, shared=shared)
+        for tokens in (0, 5, 300):
+            x, gate, _ = skewed_batch(config, tokens)
+            logits = x[:, :8]
+            assert torch.equal(fused.from_logits(x, logits, topk, gate[:, :1]), apart(x, *topk(logits), gate[:, :1]))
+        assert torch.equal(*factory.expert_load())
+        with pytest.raises(ValueError, match="topk picks 3 of 8 experts"):
+            fused.from_logits(x, logits, TopK(8, 3))
+        with pytest.raises(ValueError, match=r"logits has shape \[299, 8\]"):
+            fused.from_logits(x, logits[1:], topk)
+
+
+@MODES
+def test_a_call_from_logits_is_the_gate_and_then_the_layer(mode):
+    run_ranks(2, from_logits, mode)
+
+
+def test_a_call_from_logits_compiles_whole_and_has_no_backward():
+    topk, x = TopK(8, 2, renormalize=True), torch.randn(5, 16)
+    with FusedMoeFactory(CONFIG) as factory:
+        moe = factory.create(WEIGHTS)
+        compiled = torch.compile(lambda x: moe.from_logits(x, x[:, :8], topk), fullgraph=True, backend="aot_eager")
+        assert torch.equal(compiled(x), moe(x, *topk(x[:, :8])))
+        with pytest.raises(RuntimeError, match="no autograd formula"):
+            moe.from_logits(x, x[:, :8].clone().requires_grad_(), topk).sum().backward()
