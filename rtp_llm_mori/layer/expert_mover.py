@@ -12,6 +12,7 @@ from rtp_llm_mori.comm.communicator import Communicator
 from rtp_llm_mori.comm.coordinator import Coordinator
 from rtp_llm_mori.comm.timeout import device_guard
 from rtp_llm_mori.comm.transfer import Transfer, wait_for_device
+from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.utils.errors import describe
 from rtp_llm_mori.weights import ExpertWeights
@@ -41,7 +42,7 @@ class ExpertMover:
         """The layer's packed tensors, once all ranks have shown that theirs are alike."""
         executor, coordinator = layer.executor, self._coordinator
         with coordinator.all_or_none(f"checking that layer {layer.number}'s experts can move"):
-            tensors = executor.expert_tensors() if layer.case.placement.local else []
+            tensors = _expert_tensors(executor) if layer.case.placement.local else []
             if tensors is None:
                 raise ValueError(
                     f"the {executor.name} executor ({type(executor).__name__}) cannot move experts while they serve; "
@@ -91,6 +92,13 @@ class ExpertMover:
         except BaseException as error:
             self._coordinator.leave(f"moving experts failed: {describe(error)}")
             raise
+
+
+def _expert_tensors(executor: Executor) -> list[Tensor] | None:
+    """Another package's subclass of ours may keep more for each expert, so it must answer for itself."""
+    kind = type(executor)
+    is_ours, inherits = (it.__module__.startswith("rtp_llm_mori.") for it in (kind, kind.expert_tensors))
+    return executor.expert_tensors() if is_ours or not inherits else None
 
 
 def _layout(tensors: list[Tensor]) -> list[tuple[str, list[int]]]:

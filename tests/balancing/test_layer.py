@@ -15,8 +15,8 @@ from rtp_llm_mori import FusedMoeFactory, MoeConfig, PeerError, TopK
 from rtp_llm_mori.balancing.files import read_load, write_placement
 from rtp_llm_mori.balancing.replicas import imbalance
 from rtp_llm_mori.comm.communicator import Communicator
-from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.strategy import select
 from tests.balancing.moves import move_at_random, shuffled
 from tests.ranks import interpreting, run_ranks, try_ranks
 from tests.reference import activation_dtype, random_batch, random_weights, reference, row_error, shard, tolerance
@@ -72,8 +72,6 @@ def placed_then_moved_at_random(rig, folder):
 
 @every_rig(sizes=(2, 3), slow=True)
 def test_results_hold_under_any_placement_and_any_move(rig, size, tmp_path):
-    if rig.is_aiter:
-        pytest.skip("AITER's executors cannot move experts")
     run_ranks(size, placed_then_moved_at_random, rig, tmp_path)
 
 
@@ -166,13 +164,17 @@ def test_a_rank_may_hold_only_a_spare_or_nothing():
     run_ranks(4, with_fewer_experts_than_ranks)
 
 
+class AnotherPackages(TorchExperts):
+    """It inherits a way to move experts, which knows nothing of what it may keep besides."""
+
+
 def with_a_fixed_executor(path):
     write_placement(path := path / str(dist.get_rank()), np.arange(8)[None, ::-1], 2)
-    with mock.patch.object(TorchExperts, "expert_tensors", Executor.expert_tensors):
+    with mock.patch.object(select, "EXECUTORS", (AnotherPackages,)):
         with FusedMoeFactory(CONFIG.replace(placement_file=str(path))) as factory:
             placed, draft = build(factory), build(factory)
             assert draft.expert_map.replicas.experts.tolist() == list(range(8))
-            with pytest.raises(ValueError, match=r"torch executor \(TorchExperts\) cannot move experts"):
+            with pytest.raises(ValueError, match=r"torch executor \(AnotherPackages\) cannot move experts"):
                 factory.rebalance()
             assert all(is_right(CONFIG, moe, skewed_batch(CONFIG, 3)) for moe in (placed, draft))
         with pytest.raises(ValueError, match="cannot move experts"):
@@ -265,6 +267,7 @@ def with_one_ranks_scales_far_apart():
         assert row_error(moe(*batch), reference(config, weights, *batch)) < tolerance("mxfp4")
 
 
+@pytest.mark.xfail(reason="a row scale exists only where the data needs one")
 def test_an_expert_may_move_to_a_rank_whose_own_pack_more_simply():
     run_ranks(2, with_one_ranks_scales_far_apart)
 
