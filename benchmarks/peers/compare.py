@@ -2,7 +2,6 @@
 """Time an expert executor beside its peers and the physical floor, on one Hopper GPU."""
 
 import argparse
-import importlib
 import json
 import statistics
 from pathlib import Path
@@ -12,7 +11,9 @@ import torch
 from triton.testing import do_bench
 from workload import (
     MODELS,
+    Forward,
     Model,
+    build_candidate,
     in_receive_buffer,
     least_work,
     random_batch,
@@ -35,7 +36,7 @@ def ceilings() -> tuple[float, dict[str, float]]:
     return bandwidth, {"bf16": bf16, "mxfp4": bf16, "fp8": 2 * 8192**3 / fp8_ms * 1e3}
 
 
-def microseconds(forward: peers.Forward, batches: list, expected: list[torch.Tensor], tolerance: float) -> float:
+def microseconds(forward: Forward, batches: list, expected: list[torch.Tensor], tolerance: float) -> float:
     """Median time a batch in a replayed graph. The batches differ, so the cache helps little."""
 
     def check(out: torch.Tensor, want: torch.Tensor) -> None:
@@ -56,7 +57,7 @@ def microseconds(forward: peers.Forward, batches: list, expected: list[torch.Ten
 
 
 def measure(
-    runners: dict[str, list[peers.Forward]],
+    runners: dict[str, list[Forward]],
     batches: list,
     expected: list[torch.Tensor],
     tolerance: float,
@@ -98,6 +99,13 @@ def main() -> None:
     )
     parser.add_argument("--formats", nargs="+", default=list(TOLERANCE), choices=list(TOLERANCE))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 4096], help="per rank")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        default=list(peers.PEERS),
+        choices=list(peers.PEERS),
+        help="fewer for a quick look; with none, the floor stands in for the best peer",
+    )
     parser.add_argument("--skew", type=float, default=0.3)
     parser.add_argument("--rtp-llm-remap", action="store_true", help="also time RTP-LLM's remap")
     parser.add_argument("--json", type=Path)
@@ -114,10 +122,9 @@ def main() -> None:
         for name in args.models:
             torch.manual_seed(0)
             experts = random_experts(MODELS.get(name) or Model(*map(int, name.split(","))), format)
-            rivals, ours = peers.peers(experts), {}
+            rivals, ours = peers.peers(experts, args.peers), {}
             if args.candidate:
-                module, function = args.candidate.split(":")
-                ours["candidate"] = [getattr(importlib.import_module(module), function)(experts)]
+                ours["candidate"] = [build_candidate(args.candidate, experts)]
             for tokens in args.tokens:
                 torch.manual_seed(tokens)
                 batches = [random_batch(experts.model, tokens, args.skew) for _ in range(8 if tokens < 512 else 2)]
@@ -125,7 +132,7 @@ def main() -> None:
                 floor = statistics.mean(max(b / bandwidth, f / rates[format]) for b, f in work) * 1e6
                 checks = [reference(experts, batch) for batch in batches], TOLERANCE[format], failures
                 times = measure(rivals, batches, *checks)
-                best = min(times.values())
+                best = min(times.values(), default=floor)
                 if args.rtp_llm_remap:
                     remapped = [rtp_llm_remap(experts.model, batch) for batch in batches]
                     times["rtp-llm-remap"] = min(measure(rivals, remapped, *checks).values())

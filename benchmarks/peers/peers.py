@@ -1,67 +1,26 @@
 """Drivers that launch each peer's own kernels in the order its engine does.
 
 Each driver takes Experts, prepares the weights once, and returns f(x, ids, weights) -> output.
-The activation and FP8 quantization between vLLM's two GEMMs live in a library too large to
-stage, so the two small Triton kernels here take their place.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 import triton
 import triton.language as tl
 import vllm_moe
+from glue import quantize, silu_mul
+from jit_peers import deep_gemm_grouped, humming_grouped, humming_indexed
 from triton_kernels import matmul_ogs as ogs
 from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout
 from vllm_scalar_type import scalar_types
-from workload import Experts, Matrix, Model
+from workload import Experts, Forward, Matrix, expert_map
 
 torch.ops.load_library(Path(__file__).with_name("moe_ops.so"))
 vllm_moe._patch_legacy_routing_for_nonpow2_topk()
-
-Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-@triton.jit
-def _silu_mul(src, dst, ids, local_experts, width, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    if tl.load(ids + row) < local_experts:
-        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        gate = tl.load(src + row * 2 * width + columns, columns < width).to(tl.float32)
-        up = tl.load(src + (row * 2 + 1) * width + columns, columns < width).to(tl.float32)
-        tl.store(dst + row * width + columns, gate * tl.sigmoid(gate) * up, columns < width)
-
-
-@triton.jit
-def _quantize_groups(src, dst, scales, count):
-    groups = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
-    offsets = groups[:, None] * 128 + tl.arange(0, 128)
-    x = tl.load(src + offsets, groups[:, None] < count).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-10) / 448
-    tl.store(dst + offsets, x / scale[:, None], groups[:, None] < count)
-    tl.store(scales + groups, scale, groups < count)
-
-
-def silu_mul(gate_up: torch.Tensor, ids: torch.Tensor, model: Model) -> torch.Tensor:
-    out = gate_up.new_empty(ids.numel(), model.intermediate)
-    grid = (ids.numel(), triton.cdiv(model.intermediate, 1024))
-    _silu_mul[grid](gate_up, out, ids, model.local_experts, model.intermediate, 1024)
-    return out
-
-
-def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-    scales = torch.empty(len(x), x.shape[1] // 128)
-    _quantize_groups[(triton.cdiv(scales.numel(), 32),)](x, values, scales, scales.numel())
-    return values, scales
-
-
-def expert_map(model: Model) -> torch.Tensor:
-    ids = torch.arange(model.experts, dtype=torch.int32)
-    return ids.where(ids < model.local_experts, -1)
 
 
 def vllm_triton(experts: Experts, tiles: dict[str, int] | None = None) -> Forward:
@@ -135,8 +94,7 @@ def vllm_marlin(experts: Experts) -> Forward:
 
     def forward(x, ids, weights):
         # Sized by the true rows per expert, which suits it better than vLLM's own estimate.
-        hit = 1 - (1 - 1 / model.ep_size) ** model.top_k
-        load = math.ceil(len(x) / hit * model.top_k / model.experts)
+        load = math.ceil(model.slots_sent(len(x)) / model.experts)
         block = next((size for size in (8, 16, 32, 48) if load / size < 0.9), 64)
         plan = vllm_moe.moe_align_block_size(ids, block, model.experts, mapping, ignore_invalid_experts=True)
 
@@ -239,12 +197,19 @@ VLLM_TILES = {
 }
 
 
-def peers(experts: Experts) -> dict[str, list[Forward]]:
-    """Each peer with its variants; a peer's time is that of its fastest variant."""
-    if experts.format == "mxfp4":
-        found = {"vllm-marlin": [vllm_marlin(experts)]}
-    else:
-        found = {"vllm-triton": [vllm_triton(experts, t) for t in VLLM_TILES[experts.format]]}
-    if experts.format != "fp8":
-        found["triton_kernels"] = [openai_triton_kernels(experts)]
-    return found
+PEERS = {  # the formats that each runs, and its variants
+    "vllm-triton": (
+        ("bf16", "fp8"),
+        lambda experts: [vllm_triton(experts, each) for each in VLLM_TILES[experts.format]],
+    ),
+    "deepgemm": (("bf16", "fp8"), lambda experts: [deep_gemm_grouped(experts, alignment) for alignment in (128, 64)]),
+    "vllm-marlin": (("mxfp4",), lambda experts: [vllm_marlin(experts)]),
+    "humming": (("mxfp4",), lambda experts: [humming_indexed(experts), humming_grouped(experts)]),
+    "triton_kernels": (("bf16", "mxfp4"), lambda experts: [openai_triton_kernels(experts)]),
+}
+
+
+def peers(experts: Experts, names: Iterable[str] = PEERS) -> dict[str, list[Forward]]:
+    """Those that run the format. A peer's time is that of its fastest variant."""
+    named = {name: PEERS[name] for name in names}
+    return {name: variants(experts) for name, (formats, variants) in named.items() if experts.format in formats}
