@@ -1,4 +1,4 @@
-# make demo, make test and make lint each set up .venv for themselves.
+# make demo, make test, make test-engines and make lint each set up .venv for themselves.
 PYTHON ?= python3
 TORCH ?= torch
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
@@ -7,8 +7,9 @@ PYTEST_ARGS ?= -n 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 SOURCES := pyproject.toml setup.py $(wildcard cpp/*.cc cpp/*.h bindings/*.cc)
+ENGINES := vllm sglang
 
-.PHONY: demo test lint install torch
+.PHONY: demo test test-engines $(ENGINES:%=test-%) lint install torch
 
 demo: install
 	$(BIN)/rtp-llm-mori generate --model $(MODEL) --ep_size 2 --max_new_tokens 48 \
@@ -17,6 +18,13 @@ demo: install
 
 test: install .venv/.dev .venv/mori
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-engines: .venv/.dev .venv/mori
+	$(MAKE) --jobs=2 --keep-going --output-sync $(ENGINES:%=test-%)
+
+$(ENGINES:%=test-%): test-%: .venv/%/.ready .venv/.dev .venv/mori
+	OMP_NUM_THREADS=1 MORI_WHEEL_DIR=$(CURDIR)/.venv/mori .venv/$*/bin/python -m pytest \
+	  --disable-plugin-autoload -p pytest_timeout tests/$*_host
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -47,3 +55,11 @@ torch: | $(BIN)/python
 # The tests run MoRI's released Python layer over a double, so any machine can use this wheel.
 .venv/mori: | $(BIN)/python
 	$(PIP) --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux_2_39_x86_64 --target $@ amd-mori==1.2.4
+
+# The engines disagree on versions, so each gets an environment of its own, with .venv behind it.
+.venv/%/.ready: tests/%_host/requirements.txt | .venv/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement $<
+	touch $@

@@ -1,0 +1,1 @@
+"""SGLang imports these in place of all its models."""
