@@ -55,6 +55,7 @@ def moe_layer(*args):
 
     generic_moe.SelectTopk = SelectTopk
     generic_moe.LinearFactory = SimpleNamespace(create_linear_from_weights=lambda *_: torch.nn.Identity())
+    generic_moe.DenseMLP = lambda *_, **__: lambda hidden, **_: torch.zeros_like(hidden)
     return generic_moe.GenericMoeLayer(*args)
 
 

@@ -27,6 +27,7 @@ class Checkpoint:
     seed: int = 0
     extra_keys: tuple[str, ...] = ()
     uses_factory: bool = True
+    has_shared_expert: bool = False
 
     @property
     def config(self):
@@ -89,7 +90,10 @@ class Scenario:
             expert_num=checkpoint.experts,
             moe_k=config.moe_k,
             moe_topk_group=1,
-            moe_style=1,
+            moe_n_group=1,
+            num_layers=checkpoint.depth + 1,
+            moe_layer_index=list(range(1, checkpoint.depth + 1)),  # after a dense layer
+            moe_style=2 if checkpoint.has_shared_expert else 1,
             hidden_size=config.hidden_size,
             inter_size=0,
             data_type="fp16" if checkpoint.dtype == torch.float16 else "bf16",

@@ -77,13 +77,14 @@ class FusedMoe(torch.nn.Module):
         self.executor = strategy.create_executor(adapter, weights)
         assert self.router.router_type() and self.executor.executor_type(), "the host logs both"
 
-    def forward(self, hidden_states, topk_weights, topk_ids, a1_scale=None, **given):
+    def forward(self, hidden_states, topk_weights, topk_ids, a1_scale=None, skip_tp_allreduce=False, **given):
+        assert self.router.supports_skip_tp_allreduce or not skip_tp_allreduce
         usual = {"activation": "silu", "expert_map": None, "apply_router_weight_on_input": False}
         payload = self.router.prepare(hidden_states, a1_scale, None, topk_weights, topk_ids)
         results = CombineForwardPayload(torch.empty_like(payload.expert_x))
         if len(payload.expert_x):
             results = self.executor.execute(payload, a2_scale=None, extra_expert_args=None, **usual | given)
-        return self.router.finalize(results, topk_weights, topk_ids, False, {})
+        return self.router.finalize(results, topk_weights, topk_ids, False, {"skip_tp_allreduce": skip_tp_allreduce})
 
 
 class MoeLayer(torch.nn.Module):
@@ -98,12 +99,18 @@ class MoeLayer(torch.nn.Module):
         self.fused_moe, self._select, self._moe_k = FusedMoe(adapter, weights), SelectTopk(config), config.moe_k
         self.w1, self.w2 = weights[W.moe_w1], weights[W.moe_w2]
         self.num_local_experts = self.w1.shape[0]
+        self.ffn_tp_size = ranks.get_ffn_tp_size()
+        self.use_ep_shared_allreduce = config.moe_style == 2 and self.ffn_tp_size > 1
+        self.use_unified_tp_allreduce = False
 
     def forward(self, hidden):
         weights = torch.empty(len(hidden), self._moe_k)
         ids = torch.empty_like(weights, dtype=self.fused_moe.executor.topk_ids_dtype)
         self._select(hidden, ids, weights)
-        return self.fused_moe(hidden, weights, ids, activation="SiGLU")
+        out = self.fused_moe(hidden, weights, ids, activation="SiGLU", skip_tp_allreduce=self.use_unified_tp_allreduce)
+        if self.use_ep_shared_allreduce:
+            return out + all_reduce(torch.zeros_like(out), Group.TP)  # a shared expert that adds nothing
+        return all_reduce(out, Group.TP) if self.use_unified_tp_allreduce else out
 
 
 class BaseModel:
@@ -118,6 +125,11 @@ def all_gather(part, group):
     whole = _gathered.setdefault(shape, part.new_empty(shape))
     dist.all_gather(list(whole.chunk(_groups[group].size())), part, _groups[group])
     return whole
+
+
+def all_reduce(tensor, group):
+    dist.all_reduce(tensor, group=_groups[group])
+    return tensor
 
 
 def barrier(group):
@@ -158,7 +170,7 @@ def install():
         "device.device_type": {"is_hip": lambda: True},
         "utils.model_weight": {"W": W},
         "models.base_model": {"BaseModel": BaseModel},
-        "models_py.distributed.collective_torch": {"Group": Group, "all_gather": all_gather, "barrier": barrier},
+        "models_py.distributed.collective_torch": {it.__name__: it for it in (Group, all_gather, all_reduce, barrier)},
         moe: {"FusedMoeFactory": FusedMoeFactory},
         f"{moe}.defs.fused_moe": {
             "ExpertForwardPayload": ExpertForwardPayload,

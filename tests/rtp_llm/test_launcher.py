@@ -59,9 +59,9 @@ def test_use_mori_ep_reaches_the_plugin_and_never_the_host(flags, variable, want
 
 @pytest.mark.usefixtures("host")
 def test_a_refusal_in_a_rank_ends_the_command(tmp_path):
-    server = launch(tmp_path, "--dp_size", "1", "--redundant_expert", "2")
+    server = launch(tmp_path, "--dp_size", "1", "--phy2log_path", "map.json")
     assert server.returncode == 1
-    assert "redundant_expert is 2" in server.stderr
+    assert "phy2log_path is map.json" in server.stderr
 
 
 @pytest.mark.parametrize(

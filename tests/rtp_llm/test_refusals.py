@@ -25,7 +25,8 @@ def _refusal(scenario, host_flags=(), on_rocm=True):
     return str(refusal.value), manager.models[0].weight is not None
 
 
-def test_every_bad_setting_is_named_before_weights_are_read():
+def test_every_bad_setting_is_named_before_weights_are_read(monkeypatch):
+    monkeypatch.setenv("RTP_LLM_MORI_ROUTER", "torch_distributed")
     scenario = Scenario(
         checkpoints=(Checkpoint(method="modelopt_fp4"),),
         tp_size=2,
@@ -61,13 +62,12 @@ def test_every_bad_setting_is_named_before_weights_are_read():
     [
         (Scenario(dp_size=2, enable_cuda_graph=True), "different round counts"),
         (Scenario(tp_size=2, context_parallel=True, enable_cuda_graph=True), "different round counts"),
-        (Scenario(tp_size=2, enable_cuda_graph=True), "turn on use_mori_ep"),
         (serving(experts=0), "no routed experts"),
         (serving(uses_factory=False), "could not attach: Model does not build its experts"),
         (serving(extra_keys=(BIAS,)), f"would be ignored: {BIAS}"),
         (serving(format="fp8_block", width=96), "a multiple of 128, not 96"),
     ],
-    ids=["graphs dp", "graphs cp", "graphs without mori", "dense", "own experts", "bias", "straddling blocks"],
+    ids=["graphs dp", "graphs cp", "dense", "own experts", "bias", "straddling blocks"],
 )
 def test_the_server_stops_with_the_reason(scenario, reason):
     for message, _ in run_ranks(scenario.world_size, _refusal, scenario):

@@ -92,6 +92,37 @@ def test_a_pass_is_one_step_however_many_layers_and_chunks(scenario, batches, ex
         assert exchanges == exchanges_per_pass * len(batches)
 
 
+def _collectives(scenario):
+    manager = started(scenario)
+    with counted(dist, "all_reduce") as sums, counted(Communicator, "all_gather") as gathers:
+        return manager.run(7), sums.call_count, gathers.call_count, manager.layers()[0].router.name
+
+
+@pytest.mark.parametrize(("format", "shared"), [("bf16", False), ("bf16", True), ("fp16", False)])
+def test_tensor_parallel_ranks_pay_for_one_collective_a_layer(format, shared):
+    checkpoint = Checkpoint(format, has_shared_expert=shared)
+    for error, *rest in run_ranks(
+        2, _collectives, Scenario(tp_size=2, checkpoints=(checkpoint,), enable_cuda_graph=True)
+    ):
+        assert error < CLOSE
+        assert rest == [checkpoint.depth, 0, "local"]
+
+
+def _placed(scenario, file):
+    manager = started(scenario, placement_file=str(file))
+    layers = [*manager.layers(0), *manager.layers(1)]
+    return [manager.run(9, model) for model in (0, 1)], [layer.number for layer in layers]
+
+
+@pytest.mark.parametrize("ranks", [{"tp_size": 2}, {"dp_size": 2}], ids=str)
+def test_layers_take_their_own_rows_of_a_placement_and_a_draft_none(tmp_path, ranks):
+    (file := tmp_path / "placement.json").write_text('{"physical_to_logical_map": [[0,1,2,3], [3,0,2,1], [1,2,3,0]]}')
+    scenario = Scenario(checkpoints=(Checkpoint(), Checkpoint(depth=1, seed=1)), **ranks)
+    for errors, numbers in run_ranks(2, _placed, scenario, file):
+        assert max(errors) < CLOSE
+        assert numbers == [1, 2, 4]
+
+
 def _rounds():
     manager = started(Scenario(dp_size=2), ["--concurrency_limit", "32"])
     with counted(type(manager.layers()[0].router), "dispatch") as dispatch:

@@ -10,8 +10,9 @@ from rtp_llm.models_py.distributed.collective_torch import Group, all_gather, ba
 from torch import Tensor
 
 from rtp_llm_mori import FusedMoe, FusedMoeFactory
+from rtp_llm_mori.hosts.common.ranks import for_draft, is_asked_to_send
 from rtp_llm_mori.hosts.rtp_llm.options import inherited_options
-from rtp_llm_mori.hosts.rtp_llm.stepping import Model, Stepper
+from rtp_llm_mori.hosts.rtp_llm.stepping import Model, Stepper, holds_the_same_tokens
 from rtp_llm_mori.hosts.rtp_llm.validate import check_settings
 from rtp_llm_mori.hosts.rtp_llm.weights import QUARK_MXFP4, quantization_of, take_weights
 
@@ -53,7 +54,10 @@ class Plugin:
         if self._stepper.models and not host_model.model_config.expert_num:  # a dense draft model
             load(*args, **kwargs)
             return
-        check_settings(host_model, self._options)
+        if not self._stepper.models:
+            config = host_model.model_config
+            self._options = self._options.replace(layer_num=config.num_layers, expert_group_num=config.moe_n_group or 1)
+        check_settings(host_model, for_draft(self._options) if self._stepper.models else self._options)
         load(*args, **kwargs)
         model, self._loading = self._loading, None
         if model is None:
@@ -61,10 +65,12 @@ class Plugin:
                 f"rtp_llm_mori could not attach: {type(host_model).__name__} does not build its experts with "
                 "RTP-LLM's FusedMoeFactory; start it without this launcher"
             )
+        from rtp_llm_mori.hosts.rtp_llm.strategy import share_all_reduces
+
+        share_all_reduces(host_model.py_model)
         # The host gives its KV cache whatever the driver calls free, which the replaced weights now should be.
         torch.cuda.empty_cache()
-        for layer in model.layers:
-            layer.warmup()
+        model.factory.warmup()
         _wait_for_all(host_model.parallelism_config)
         # The engine looks up `forward` and calls it directly, so a module hook would never run.
         host_model.py_model.forward = self._stepper.add(model, host_model.py_model.forward)
@@ -77,24 +83,31 @@ class Plugin:
             _wait_for_all(adapter.parallelism_config)
             factory = self._factory(adapter, intermediate_size=weights.gate_up.shape[1] // 2)
             self._loading = Model(factory, adapter.parallelism_config)
-        self._loading.layers.append(self._loading.factory.create(weights))
-        return self._loading.layers[-1]
+        layers, numbers = self._loading.layers, adapter.model_config.moe_layer_index
+        number = numbers[len(layers)] if len(layers) < len(numbers) else len(layers)
+        if self._stepper.models:
+            number += self._options.layer_num  # a draft's, which has no row in a placement
+        layers.append(self._loading.factory.create(weights, number))
+        return layers[-1]
 
     def _factory(self, adapter: Any, intermediate_size: int) -> FusedMoeFactory:
         """A draft model of the main model's shape shares its buffers, since their passes never overlap."""
+        ranks = adapter.parallelism_config
+        is_partial = ranks.world_size > 1 and holds_the_same_tokens(ranks) and not is_asked_to_send(self._options)
         config = self._options.replace(
             hidden_size=adapter.hidden_size,
             intermediate_size=intermediate_size,
             expert_num=adapter.expert_num,
             moe_k=adapter.moe_k,
-            tp_size=adapter.tp_size,
+            tp_size=1 if is_partial else adapter.tp_size,
+            partial_sums=is_partial,
             activation_dtype=str(adapter.model_config.compute_dtype).removeprefix("torch."),
             fp4_activations=quantization_of(adapter.model_config) == QUARK_MXFP4,
         )
         for model in self._stepper.models:
             if model.factory.config.to_dict() == config.to_dict():
                 return model.factory
-        return FusedMoeFactory(config, tp_gather=_gather_over_tp)
+        return FusedMoeFactory(for_draft(config) if self._stepper.models else config, tp_gather=_gather_over_tp)
 
 
 def _wait_for_all(ranks: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from rtp_llm.models_py.distributed.collective_torch import Group, all_reduce
 from rtp_llm.models_py.modules.factory.fused_moe.defs.fused_moe import (
     CombineForwardPayload,
     ExpertForwardPayload,
@@ -26,6 +27,11 @@ from rtp_llm_mori import FusedMoe
 class WholeLayerRouter(FusedMoeDataRouter):
     layer: FusedMoe
 
+    @property
+    def supports_skip_tp_allreduce(self) -> bool:
+        """Whether our partial sum can be added to the shared expert's. For float16 tokens it is float32."""
+        return self.layer.case.config.partial_sums and self.layer.case.dtype != torch.float16
+
     @classmethod
     def router_type(cls) -> Any:
         return RouterType.BATCHED_DATA  # both types only reach the log, since the strategy has its own priority
@@ -37,8 +43,11 @@ class WholeLayerRouter(FusedMoeDataRouter):
             raise ValueError("the model passed a1_scale or a2_scale; rtp_llm_mori takes unquantised tokens")
         return ExpertForwardPayload(expert_x=self.layer(a1, topk_weights, topk_ids))
 
-    def finalize(self, payload: Any, *_: object) -> Tensor:
-        return payload.fused_expert_output
+    def finalize(self, payload: Any, _weights: Tensor, _ids: Tensor, _on_input: bool, extra: Any) -> Tensor:
+        out = payload.fused_expert_output
+        if not self.layer.case.config.partial_sums or (extra or {}).get("skip_tp_allreduce"):
+            return out
+        return all_reduce(out, Group.TP).to(self.layer.case.dtype)
 
 
 class PassThroughExecutor(FusedMoeExpertExecutor):
@@ -79,3 +88,13 @@ class RtpLlmMoriStrategy(MoeStrategy):
         """The host asks for a layer's router first, and shows the weights only now."""
         self._router.layer = self._build_layer(config, weights)
         return super().create_executor(config, weights)
+
+
+def share_all_reduces(py_model: torch.nn.Module) -> None:
+    """The host adds routed and shared partial sums before one all-reduce, but only where it shards every expert."""
+    for module in py_model.modules():
+        if getattr(module, "use_ep_shared_allreduce", False) and hasattr(module, "use_unified_tp_allreduce"):
+            layer: Any = module
+            router = layer.fused_moe.router
+            if router.supports_skip_tp_allreduce and layer.ffn_tp_size == router.layer.case.placement.ep_size:
+                layer.use_ep_shared_allreduce, layer.use_unified_tp_allreduce = False, True

@@ -5,7 +5,9 @@ from typing import Any
 
 from rtp_llm.device.device_type import is_hip
 
-from rtp_llm_mori import MoeConfig
+from rtp_llm_mori import MoeConfig, check_placement
+from rtp_llm_mori.hosts.common.ranks import is_asked_to_send
+from rtp_llm_mori.hosts.common.refusals import OWN_BALANCER, refuse
 from rtp_llm_mori.hosts.rtp_llm.stepping import holds_the_same_tokens
 from rtp_llm_mori.hosts.rtp_llm.weights import QUANTIZATIONS, quantization_of
 
@@ -15,8 +17,8 @@ def check_settings(model: Any, options: MoeConfig) -> None:
     reasons = [*_experts(model.model_config), *_ranks(model.parallelism_config), *_engine(model)]
     if model.hw_kernel_config.enable_cuda_graph:
         reasons += _graphs(model.parallelism_config, options)
-    if reasons:
-        raise ValueError("\n  ".join(["rtp_llm_mori cannot serve this configuration:", *reasons]))
+    refuse(reasons)
+    check_placement(options.replace(expert_num=model.model_config.expert_num), model.parallelism_config.world_size)
 
 
 def _experts(config: Any) -> Iterator[str]:
@@ -25,11 +27,11 @@ def _experts(config: Any) -> Iterator[str]:
     if (method := quantization_of(config)) not in (None, *QUANTIZATIONS):
         yield f"quantization is {method}; use none or one of {', '.join(QUANTIZATIONS)}"
     if redundant := config.eplb_config.redundant_expert:
-        yield f"redundant_expert is {redundant}, and each expert must have one owner; set it to 0"
+        yield f"redundant_expert is {redundant} in RTP-LLM, and {OWN_BALANCER}; set it to 0"
     if config.eplb_config.enable_eplb():
-        yield "eplb_mode is on, and experts cannot move between ranks; set it to NONE"
+        yield f"eplb_mode is on, and {OWN_BALANCER}; set it to NONE"
     if config.phy2log_path:
-        yield f"phy2log_path is {config.phy2log_path}, and experts must lie in id order; leave it unset"
+        yield f"phy2log_path is {config.phy2log_path}, and {OWN_BALANCER}; leave it unset"
 
 
 def _ranks(ranks: Any) -> Iterator[str]:
@@ -60,8 +62,8 @@ def _graphs(ranks: Any, options: MoeConfig) -> Iterator[str]:
             "enable_cuda_graph is on with dp_size above 1 or context parallelism, so ranks could replay graphs "
             "with different round counts, or one could replay while another does not; turn it off"
         )
-    elif ranks.world_size > 1 and not options.use_mori_ep:
+    elif ranks.world_size > 1 and is_asked_to_send(options) and not options.use_mori_ep:
         yield (
-            "enable_cuda_graph is on without use_mori_ep, and RTP-LLM puts torch.distributed in a blocking mode "
-            "that cannot be captured; turn on use_mori_ep, or turn graphs off"
+            f"enable_cuda_graph is on with the router {options.router}, and RTP-LLM puts torch.distributed in a "
+            "blocking mode that cannot be captured; turn on use_mori_ep, or leave router unset"
         )

@@ -18,9 +18,9 @@ def main():
     parser.add_argument("--checkpoint_path", type=Path)
     parser.add_argument("--specify_gpu_arch")  # of the MoRI double
     parser.add_argument("--dp_size", type=int)
-    parser.add_argument("--redundant_expert", type=int, default=0)
+    parser.add_argument("--phy2log_path", default="")
     args = parser.parse_args()
-    scenario = Scenario(dp_size=args.dp_size, redundant_expert=args.redundant_expert)
+    scenario = Scenario(dp_size=args.dp_size, phy2log_path=args.phy2log_path)
     _spawn(_backend, [(scenario, parts.switches(sys.argv[1:], scenario.ranks(0)), args)])
 
 
