@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import TypeGuard
 
 import torch
+from torch import Tensor
 
 from rtp_llm_mori.comm.communicator import is_capturing
 from rtp_llm_mori.comm.coordinator import Coordinator
@@ -35,6 +36,8 @@ class Steps:
         self._refusal: Exception | None = None  # raised when the open step ends
         self._pending_error: Exception | None = None  # raised here already; the next agreement tells the others
         self._calls: list[int] = []
+        self._begun = 0
+        self._number: Tensor | None = None
         # Digests of the plans and layer calls since the last agreement. A replayed graph hides its calls.
         self._plans = 0
         self._order: int | None = 0
@@ -47,6 +50,13 @@ class Steps:
     def watch(self, device: torch.device) -> None:
         """From now on, a step that stalls ends the process."""
         self.watchdog = self.watchdog or Watchdog(device, self._coordinator.rank, self._config.timeout_s)
+
+    @torch.inference_mode(False)  # or a step outside that mode could not write it
+    def number_on(self, device: torch.device) -> Tensor:
+        """[1] int32: the open step's number, where a replayed graph can read it. From now on steps cost a launch."""
+        if self._number is None:
+            self._number = torch.zeros(1, dtype=torch.int32, device=device)
+        return self._number
 
     def check_open(self) -> None:
         self._coordinator.check_open()
@@ -98,7 +108,9 @@ class Steps:
     @contextmanager
     def running(self, plan: Plan, watched: bool = True) -> Iterator[Plan]:
         """A step that is not `watched` may take any time, as a host's warm-up does."""
-        self.plan = plan
+        self.plan, self._begun = plan, (self._begun + 1) % 2**31
+        if self._number is not None and not is_capturing():
+            self._number.fill_(self._begun)
         # A step that is captured whole runs nothing now, and its replays would report a stale number.
         watchdog = None if self.watchdog is None or not watched or is_capturing() else self.watchdog
         if watchdog:

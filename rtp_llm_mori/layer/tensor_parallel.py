@@ -21,13 +21,19 @@ class TpGroup:
     """Each member sends one slice of the tokens, so that no work is repeated, and all get every result.
 
     A slice of results begins with its tag: members may be out of step though neither has run a row of the other's.
+    It has the step's number in place of the placement's, since slices of two steps are not of the same tokens.
     """
 
     def __init__(
-        self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags, gather: Gather | None
+        self,
+        case: LayerSpec,
+        coordinator: Coordinator,
+        error_flags: ErrorFlags,
+        gather: Gather | None,
+        step_number: Tensor | None = None,
     ) -> None:
         size, device = case.config.tp_size, case.hardware.device
-        self._coordinator, self._error_flags = coordinator, error_flags
+        self._coordinator, self._error_flags, self._step_number = coordinator, error_flags, step_number
         self._size, self._rank = size, coordinator.rank % size
         first = coordinator.rank - self._rank
         self._gather = gather or coordinator.connect(device, range(first, first + size)).all_gather
@@ -44,7 +50,7 @@ class TpGroup:
         elif dtype not in self._by_dtype:
             from rtp_llm_mori.kernels.tag import JoinSlices, Stamp
 
-            shape, mismatches = (self._head, case.config.hidden_size), self._error_flags.mismatches
+            shape, mismatches = (self._head, case.config.hidden_size), self._error_flags.mismatches[TAG_WORDS:]
             self._by_dtype[dtype] = Stamp(dtype, device), JoinSlices(self._rank, *shape, mismatches, dtype, device)
 
     def share_out(self, run: Callable[[Rows, Tensor], bool], plan: Plan, tag: Tag, tokens: Rows) -> Tensor:
@@ -56,7 +62,7 @@ class TpGroup:
         sent = out.new_empty(round_up(self._head + plan.tokens_per_rank, 2), hidden)
         if not run(mine, sent[self._head :][: len(mine.x)]) or not plan.rounds:
             return out.fill_(torch.nan)
-        stamp(sent, tag)
+        stamp(sent, tag if self._step_number is None else tag._replace(placement_version=self._step_number))
         with self._coordinator.translate_errors("gathering a tensor-parallel group's results"):
             slices = self._gather(sent).contiguous().unflatten(0, (self._size, -1))
         if count:
@@ -69,6 +75,6 @@ class TpGroup:
     def _join_on_cpu(self, slices: Tensor, share: int, out: Tensor) -> None:
         tags = slices.flatten(1).view(torch.int32)[:, :TAG_WORDS]
         foreign = (tags != tags[self._rank]).any(1)
-        self._error_flags.compare(tags[self._rank], tags[tags[:, -1] != REFUSED])
+        self._error_flags.compare(tags[self._rank], tags[tags[:, -1] != REFUSED], TAG_WORDS)
         rows = slices[:, self._head :][:, :share].masked_fill(foreign[:, None, None], torch.nan)
         out.copy_(rows.flatten(0, 1)[: len(out)])
