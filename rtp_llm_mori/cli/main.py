@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from importlib.metadata import distributions
 from types import ModuleType
 
-from rtp_llm_mori.cli import balance, bench, check, generate, rtp_llm, serve, trace, tune
+from rtp_llm_mori.cli import balance, bench, check, generate, rtp_llm, serve, sglang, trace, tune, vllm
 from rtp_llm_mori.cli.console import INTERRUPTED, report, show_log
 
 # Each has a docstring, `add_arguments(parser)` and `run(args)`.
-COMMANDS: tuple[ModuleType, ...] = (check, generate, rtp_llm, serve, balance, tune, bench, trace)
+COMMANDS: tuple[ModuleType, ...] = (check, generate, vllm, sglang, rtp_llm, serve, balance, tune, bench, trace)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
