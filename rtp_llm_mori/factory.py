@@ -268,7 +268,8 @@ class FusedMoeFactory:
         if key not in self._routers:
             self._routers[key] = strategy.router(case, self.coordinator, error_flags, wire)
         if tp_size > 1:
-            self._tp = self._tp or TpGroup(case, self.coordinator, error_flags, self._tp_gather)
+            step_number = self._steps.number_on(device)
+            self._tp = self._tp or TpGroup(case, self.coordinator, error_flags, self._tp_gather, step_number)
             self._tp.prepare(case)
         if self._routers[key].can_stall:
             self._steps.watch(device)

@@ -9,7 +9,7 @@ import numpy as np
 from rtp_llm_mori.balancing.planner import best_swap
 from rtp_llm_mori.balancing.replicas import Array, Replicas
 
-MOST_ARRIVALS = 4  # experts that one layer's move brings to a rank, and so the memory that it stages
+MOST_STAGED = 4  # experts that one layer's move brings to a rank, or takes from it
 _WORTH = 0.03  # of the mean load: the least that the busiest rank must shed
 _SIGMAS = 3  # and it must stand out from the chance in so few tokens
 _NEGLIGIBLE = 0.01
@@ -22,7 +22,7 @@ def improve(replicas: Replicas, load: Array, domains: list[Array]) -> tuple[floa
     worth = max(_WORTH * mean, _SIGMAS * math.sqrt(mean), 1)
     if before - mean < worth:
         return None
-    steps = islice(_descend(replicas, load, domains), MOST_ARRIVALS * replicas.ep_size)
+    steps = islice(_descend(replicas, load, domains), MOST_STAGED * replicas.ep_size)
     path = [(before - busiest, step.experts) for busiest, step in steps]
     best = max((gain for gain, _ in path), default=0)
     return next((step for step in path if step[0] >= max(worth, best - _NEGLIGIBLE * mean)), None)
@@ -36,7 +36,7 @@ def _descend(start: Replicas, load: Array, domains: list[Array]) -> Iterator[tup
         options = [
             Replicas(experts, start.ep_size)
             for experts in _relieve_busiest(current, load, domain)
-            if np.bincount(start.ranks, experts != start.experts).max() <= MOST_ARRIVALS
+            if _most_staged(start, experts) <= MOST_STAGED
         ]
         # By the sum of squares, which also falls when only one of two equally busy ranks is relieved.
         outcomes = [(option, option.rank_load(load)) for option in options]
@@ -45,6 +45,12 @@ def _descend(start: Replicas, load: Array, domains: list[Array]) -> Iterator[tup
             return
         current, totals = best, after
         yield totals.max(), current
+
+
+def _most_staged(start: Replicas, experts: Array) -> int:
+    changed = np.flatnonzero(experts != start.experts)
+    ends = (changed, start.homes[experts[changed]])
+    return max(np.bincount(start.ranks[slots], minlength=1).max() for slots in ends)
 
 
 def _relieve_busiest(replicas: Replicas, load: Array, domain: Array) -> Iterator[Array]:

@@ -17,6 +17,7 @@ from rtp_llm_mori.comm.transfer import wait_for_device
 from rtp_llm_mori.config import MoeConfig, is_balanced
 from rtp_llm_mori.layer.module import FusedMoe
 from rtp_llm_mori.spec.placement import Placement
+from rtp_llm_mori.utils.json_file import locked
 
 _log = logging.getLogger(__name__)
 _COSTLY = 1.2  # the busiest rank over the mean
@@ -28,9 +29,10 @@ class LoadRecorder:
         self._config, self._coordinator, self._layers = config, coordinator, layers
         self.may_advise = coordinator.size > 1 and not is_balanced(config) and not config.fake_balance_expert
         self._path = Path(config.save_load_file).expanduser().absolute() if config.save_load_file else None
-        self._earlier = np.zeros((0, config.expert_num))  # what the file held at the start
+        self._saved: Array | int = 0  # of the counts, what the file has already
         if self._path and coordinator.rank == 0:
-            self._continue(self._path)
+            with locked(self._path):
+                self._recorded(self._path, config.layer_num)
 
     def own(self) -> Array:
         """[layer as created, expert], as this rank has counted."""
@@ -59,16 +61,15 @@ class LoadRecorder:
         return torch.from_numpy(load)
 
     def save(self, counts: Array) -> None:
-        """To `save_load_file`, if it is set. A full disk must not stop a server."""
-        if not self._path or self._coordinator.rank:
+        """Add what is new to `save_load_file`, which an earlier run or another factory may have written to."""
+        if not self._path or self._coordinator.rank or not self._layers:
             return
         load = self.by_model_layer(counts).numpy()[: self._config.layer_num or None]
         try:
-            if len(self._earlier) not in (0, len(load)):
-                raise ValueError(f"it has {len(self._earlier)} layers and this model {len(load)}; name another file")
-            if len(load):
-                write_load(self._path, load + self._earlier if len(self._earlier) else load)
-        except (OSError, ValueError) as error:
+            with locked(self._path):
+                write_load(self._path, self._recorded(self._path, len(load)) + (load - self._saved))
+            self._saved = load
+        except (OSError, ValueError) as error:  # a full disk must not stop a server
             _log.error(f"the experts' load was not saved to {self._path}: {error}")
 
     def advise(self, counts: Array) -> None:
@@ -85,17 +86,15 @@ class LoadRecorder:
                     "set --rebalance_steps 100, or record with --save_load_file and run `rtp-llm-mori balance`"
                 )
 
-    def _continue(self, path: Path) -> None:
-        """A restart adds to its recording."""
+    def _recorded(self, path: Path, layer_num: int) -> Array | int:
+        """What the file holds, which must be for this model. A `layer_num` of 0 is not known yet."""
         check_replaceable(path, LOAD)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and path.stat().st_size:
-            self._earlier = read_load(path)
-            layers, experts = self._earlier.shape
-            if experts != self._config.expert_num or self._config.layer_num not in (0, layers):
-                raise ValueError(
-                    f"{path} is another model's, with {layers} layers of {experts} experts; name a new file"
-                )
+        if not path.exists() or not path.stat().st_size:
+            return 0
+        layers, experts = (load := read_load(path)).shape
+        if experts != self._config.expert_num or layer_num not in (0, layers):
+            raise ValueError(f"{path} is another model's, with {layers} layers of {experts} experts; name a new file")
+        return load
 
     @cached_property
     def _communicator(self) -> Communicator:

@@ -9,7 +9,7 @@ import pytest
 
 from rtp_llm_mori import MoeConfig, check_placement
 from rtp_llm_mori.balancing.files import write_load
-from rtp_llm_mori.balancing.moves import MOST_ARRIVALS, improve
+from rtp_llm_mori.balancing.moves import MOST_STAGED, improve
 from rtp_llm_mori.balancing.planner import Topology, plan
 from rtp_llm_mori.balancing.replicas import Replicas, imbalance
 from rtp_llm_mori.balancing.sampling import draw_ids
@@ -38,7 +38,7 @@ def test_any_plan_or_improvement_keeps_every_expert():
         assert replicas.rank_load(load).sum() == pytest.approx(load.sum())
         if found := improve(replicas, drifted, topology.domains):
             assert set(found[1]) == set(range(topology.expert_num))
-            assert np.bincount(replicas.ranks, found[1] != replicas.experts).max() <= MOST_ARRIVALS
+            assert np.bincount(replicas.ranks, found[1] != replicas.experts).max() <= MOST_STAGED
             assert busiest(found[1], drifted, topology.ep_size) < imbalance(replicas.rank_load(drifted))
 
 
