@@ -35,7 +35,7 @@ def add_problem_flags(parser: ArgumentParser, without: Container[str]) -> None:
     add(*spellings("load_layer"), type=int, nargs="+", metavar="N", help="its layer (default: of median imbalance)")
     add(*spellings("allow_busy"), action="store_true", help="even on GPUs that another job is using")
     runtime = (name for name in RUNTIME_FIELDS if name not in without)
-    add_flags(parser, ("activation", "activation_dtype", "fp4_activations", *runtime))
+    add_flags(parser, ("activation", "activation_dtype", "fp4_activations", "fp8_activations", *runtime))
 
 
 def problems(args: Namespace, without: Container[str]) -> list[Problem]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.config import MoeConfig
-from rtp_llm_mori.executors.aiter import RocmExpertsFp4PerGroup
-from rtp_llm_mori.formats import BF16, Format, Quantization
+from rtp_llm_mori.executors.aiter import RocmExperts
+from rtp_llm_mori.formats import BF16, Format
 from rtp_llm_mori.formats.base import MatrixShape, expert_shapes
 from rtp_llm_mori.formats.dense import Dense
 from rtp_llm_mori.spec.activation import Activation
@@ -151,6 +151,6 @@ def row_errors(out: Tensor, expected: Tensor) -> Tensor:
 def error_limit(case: LayerSpec, strategy: Strategy) -> float:
     """For `row_errors`."""
     roundings = [strategy.executor.input_quantization(case), strategy.wire.quantization if strategy.wire else None]
-    if strategy.executor is RocmExpertsFp4PerGroup:  # its kernels round even the rows that it cannot take rounded
-        roundings.append(Quantization.MXFP4)
+    if issubclass(strategy.executor, RocmExperts):  # its kernels round even the rows that it cannot take rounded
+        roundings.append(strategy.executor.rounding)
     return max(it.tolerance for it in (case.format, *roundings) if it)

@@ -42,4 +42,5 @@ def matrix_speedup(case: LayerSpec) -> int:
     quantization = case.activation_quantization
     if case.hardware.device.type != "cuda" or quantization is None:
         return 1
-    return 1 if quantization is Quantization.MXFP4 and case.hardware.arch != "gfx950" else 16 // quantization.bits
+    is_microscaled = quantization in (Quantization.MXFP4, Quantization.MXFP8)
+    return 1 if is_microscaled and case.hardware.arch != "gfx950" else 16 // quantization.bits

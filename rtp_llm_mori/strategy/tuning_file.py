@@ -102,6 +102,7 @@ def key_of(case: LayerSpec) -> dict[str, Any]:
         "format": case.format.name,
         "dtype": str(case.dtype).removeprefix("torch."),
         **{name: getattr(config, name) for name in (*SHAPE_FIELDS, "fp4_activations", "wire_format")},
+        **({"fp8_activations": True} if config.fp8_activations else {}),  # absent means off
     }
 
 

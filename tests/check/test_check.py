@@ -128,6 +128,7 @@ def test_an_undersized_mori_buffer_is_caught(checked, factor):
 def test_aiter_declines_each_feature_or_gets_it_right(checked):
     report = checked(on_double, "--format bf16 fp8_block mxfp4 --expert_num 2 --executor aiter", 1, features=True)
     assert report["passed"] and len(report["features"]) > 6
+    assert any("Mxfp4Fp8" in each["strategy"] for each in report["features"])
 
 
 class DropsASlotInSmallBuffers(Double):

@@ -89,10 +89,10 @@ def _holds_only(path: Path, records: Sequence[dict[str, Any]]) -> bool:
 
 
 def _planner_record(row: Row) -> dict[str, Any]:
-    """Empty if the planner has no name for the row's format, or for its FP4 activations."""
+    """Empty if the planner has no name for the row's format, or for MXFP4 with rounded activations."""
     case, config, it = row.case, row.case.problem.config, row.measurement
     dtype = FORMATS_BY_NAME[case.problem.format].aiconfigurator_name
-    if not it or not dtype or it.executor == "RocmExpertsFp4PerGroup":
+    if not it or not dtype or it.executor in ("RocmExpertsFp4PerGroup", "RocmExpertsMxfp4Fp8"):
         return {}
     values = (
         *("rtp_llm_mori", row.origin.get("rtp-llm-mori"), row.origin.get("card"), "moe", it.executor, dtype),

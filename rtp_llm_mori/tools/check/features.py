@@ -37,6 +37,8 @@ def features(case: LayerSpec) -> dict[str, LayerSpec]:
                 found[f"{name} tokens"] = replace(having(activation_dtype=name), dtype=dtype)
     if (fp4 := having(fp4_activations=True)).activation_quantization != case.activation_quantization:
         found["fp4 activations"] = fp4
+    if (fp8 := having(fp8_activations=True)).activation_quantization != case.activation_quantization:
+        found |= {"fp8 activations": fp8, "fp8 activations clamp": having(fp8_activations=True, swiglu_limit=1.0)}
     if case.config.wire_format == "auto":
         found |= {f"wire {name}": having(wire_format=name) for name in _other_choices(case, "wire_format")}
     return found
