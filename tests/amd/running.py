@@ -7,7 +7,10 @@ from tests.kernels.layers import Layer, needs_triton
 from tests.ranks import interpreting, run_ranks
 
 ARCHS = ("gfx942", "gfx950")
-on_both = [pytest.mark.amd_interpreted, needs_triton, pytest.mark.parametrize("arch", ARCHS)]
+
+
+def on_both(test):
+    return pytest.mark.amd_interpreted(needs_triton(pytest.mark.parametrize("arch", ARCHS)(test)))
 
 
 def start(arch, **options):

@@ -13,9 +13,7 @@ from tests.amd.running import on_amd, on_both
 from tests.kernels.layers import FORMATS, Layer
 from tests.kernels.offline import default_tiles, pass_for_2_gib
 
-pytestmark = on_both
-
-IDLE, FULL, NARROW, FOREIGN = 3, 4, 5, 0  # experts, of which the last three of six are local
+FULL, NARROW, FOREIGN = 4, 5, 0  # of six experts the last three are local, so one is idle
 
 
 def tile_pairs(device, format):
@@ -44,10 +42,8 @@ def assert_agrees(layer, ids):
     assert not out[~expected.any(1)].any()
 
 
-def every_tile(device, format, large):
-    if large:
-        pass_for_2_gib(weights=True)
-    for gate_up, down in tile_pairs(device, format):
+def tiles(device, format, chosen=slice(None)):
+    for gate_up, down in tile_pairs(device, format)[chosen]:
         rows = max(gate_up.block_m, down.block_m, 32)
         ids = torch.full((2 * rows,), FOREIGN)
         ids[: gate_up.block_m - 1], ids[-5:] = FULL, NARROW
@@ -55,6 +51,18 @@ def every_tile(device, format, large):
         assert_agrees(layer_for(device, format, gate_up, down), ids[order].view(rows, 2))
 
 
+@on_both
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_default_tile(arch, format):
-    on_amd(arch, every_tile, format, False)
+    on_amd(arch, tiles, format)
+
+
+def past_2_gib(device, format):
+    pass_for_2_gib(weights=True)
+    tiles(device, format, slice(-1, None))
+
+
+@on_both
+@pytest.mark.parametrize("format", ["bf16", "mxfp4"])
+def test_the_widest_tile_with_64_bit_addresses(arch, format):
+    on_amd(arch, past_2_gib, format)

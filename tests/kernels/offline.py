@@ -1,8 +1,7 @@
 """Compiling the executor's launches for a card that is not there. It patches Triton, so give it a process."""
 
 import os
-import re
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from types import SimpleNamespace
 
 from torch import Tensor
@@ -54,22 +53,15 @@ def pass_for_2_gib(weights):
 
 
 def default_gemms(arch, format, wanted=lambda tile: True, hidden=2880, inner=768):
-    """Each default tile of each matrix, with its compiled kernel. 2880 fits no tile, and 768 is short."""
+    """Each matrix's name with each default tile and its compiled kernel. 2880 fits no tile, and 768 is short."""
     kernels = compile_instead_of_launching(arch)
     layer = Layer(CPU, format, arch=arch, bias=True, hidden_size=hidden, intermediate_size=inner, expert_num=1, moe_k=1)
     for name, problem in layer.executor.problems.items():
-        for tile in filter(wanted, default_tiles(problem)):
+        for tile in sorted(filter(wanted, default_tiles(problem)), key=astuple):
             layer.executor.pin(1, {name: asdict(tile)})
             layer(*layer.random.batch(16), pairs=1)
-            yield tile, [kernel for kernel in kernels if kernel.name == "grouped_gemm"][-2 if problem.first else -1]
-
-
-def matrix_loops(assembly):
-    """The instructions of each innermost loop of AMD assembly that multiplies matrices."""
-    lines = [line.split(";")[0].split() for line in assembly.splitlines()]
-    lines = [line for line in lines if line]
-    labels = {line[0][:-1]: at for at, line in enumerate(lines) if line[0].endswith(":")}
-    jumps = [(labels[line[1]], at) for at, line in enumerate(lines) if re.fullmatch(r"s_c?branch\w*", line[0])]
-    loops = [(start, end) for start, end in jumps if any("mfma" in line[0] for line in lines[start:end])]
-    inner = [loop for loop in loops if not any(loop[0] <= a and b <= loop[1] and (a, b) != loop for a, b in loops)]
-    return [[line[0] for line in lines[start:end]] for start, end in inner]
+            yield (
+                name,
+                tile,
+                [kernel for kernel in kernels if kernel.name == "grouped_gemm"][-2 if problem.first else -1],
+            )

@@ -22,7 +22,7 @@ def portable_tiles(problem: GemmProblem) -> TileTable:
             (8, Tile(16, 64, 256, 4, stages)),
             (24, Tile(32, 128, 128, 4, stages, tail_sizes=2)),
             (96 if roomy else math.inf, replace(Tile(64, 256, 128, 4, stages, tail_sizes=2), **paired)),
-            (math.inf, Tile(128, 256, 128, 8, stages)),
+            (math.inf, Tile(128, 256, 128, 8, stages, registers=255)),
         ]
     # With the tokens on the left, a lane holds sums of few tokens, and so needs few of their FP8 scales.
     wide = Tile(128, 256, 64, 8, stages, swap_ab=False)

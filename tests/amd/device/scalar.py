@@ -58,6 +58,7 @@ def _operations(bits, is_signed):
         "bcnt1_i32": (int.bit_count, nonzero),
         "ff1_i32": (lambda a: (a & -a).bit_length() - 1, None),
         "flbit_i32": (lambda a: bits - a.bit_length() if a else -1, None),
+        "flbit": (lambda a: bits - max(a, ~a).bit_length() if a not in (0, -1) else -1, None),
         "bitset0": (lambda n, old: old & ~(1 << (n & count)), None),
         "bitset1": (lambda n, old: old | 1 << (n & count), None),
     }
