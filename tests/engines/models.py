@@ -3,12 +3,15 @@
 import json
 import shutil
 from dataclasses import dataclass, field
+from functools import partial
 from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rtp_llm_mori.formats.int4 import pack_nibbles
+from tests.reference import E2M1
 from tests.transformers_host.checkpoints import (
     edit_config,
     randomize,
@@ -17,7 +20,7 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
-from tests.transformers_host.quantized import LAYOUTS
+from tests.transformers_host.quantized import LAYOUTS, LINEAR
 
 LAYERS = 2
 _ATTENTION = {"head_dim": 32, "max_position_embeddings": 128, "vocab_size": 320}
@@ -60,10 +63,50 @@ def checkpoint(folder, family, dtype=torch.float32, **changes):
     return folder
 
 
+def _int4(name, shape, symmetric):
+    codes, zeros = torch.randint(16, shape), torch.randint(6, 10, (shape[0], shape[1] // 32))
+    zeros = zeros.fill_(8) if symmetric else zeros
+    scale = ((torch.rand(zeros.shape) + 0.5) / 32).bfloat16()
+    stored = {"packed": pack_nibbles(codes.byte()), "scale": scale, "shape": torch.tensor(shape)}
+    if not symmetric:
+        stored["zero_point"] = pack_nibbles(zeros.T.byte().contiguous()).T
+    values = (codes.view(*zeros.shape, 32) - zeros[..., None]) * scale[..., None].float()
+    return {f"{name}_{part}": tensor for part, tensor in stored.items()}, values.flatten(1)
+
+
+def _nvfp4(name, shape):
+    codes, scale = torch.randint(16, shape), torch.randint(64, 448, (shape[0], shape[1] // 16)).to(torch.float8_e4m3fn)
+    divisor = 4000 * (torch.rand(1) + 0.5)
+    stored = {"packed": pack_nibbles(codes.byte()).view(torch.uint8), "scale": scale, "global_scale": divisor}
+    values = torch.tensor(E2M1)[codes] * scale.float().repeat_interleave(16, 1) / divisor
+    return {f"{name}_{part}": tensor for part, tensor in stored.items()}, values
+
+
+def _modelopt_nvfp4(name, shape):
+    stored, values = _nvfp4(name, shape)
+    codes, scale, divisor = stored.values()
+    return {name: codes, f"{name}_scale": scale, f"{name}_scale_2": 1 / divisor[0]}, values
+
+
+def _compressed(format, **weights):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4} | weights}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
+
+
+_INT4 = partial(_compressed, "pack-quantized", type="int", strategy="group", group_size=32)
+_NVFP4 = _compressed("nvfp4-pack-quantized", type="float", strategy="tensor_group", group_size=16, symmetric=True)
+_LAYOUTS = LAYOUTS | {
+    "int4": (_INT4(symmetric=True), LINEAR, partial(_int4, symmetric=True)),
+    "int4_zp": (_INT4(symmetric=False), LINEAR, partial(_int4, symmetric=False)),
+    "nvfp4": (_NVFP4, LINEAR, _nvfp4),
+    "modelopt_nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}, LINEAR, _modelopt_nvfp4),
+}
+
+
 def quantize_experts(plain, folder, layout):
     """Fill `folder` with quantised experts, and `plain` with the values that they stand for."""
     torch.manual_seed(0)
-    section, applies, rewrite = LAYOUTS[layout]
+    section, applies, rewrite = _LAYOUTS[layout]
     expanded, packed = read_tensors(plain), {}
     others = [name.removesuffix(".weight") for name, it in expanded.items() if ".experts." not in name and it.dim() > 1]
     for name, tensor in expanded.items():
@@ -77,8 +120,8 @@ def quantize_experts(plain, folder, layout):
     if section["quant_method"] == "quark":
         empty = {"layer_quant_config": {}, "layer_type_quant_config": {}}
         section = section | empty | {"exclude": others, "export": section["export"] | {"kv_cache_group": []}}
-    elif section["quant_method"] == "fp8":
-        section = section | {"ignored_layers": others}
+    elif section["quant_method"] != "mxfp4":
+        section = section | {"ignored_layers" if section["quant_method"] == "fp8" else "ignore": others}
     edit_config(folder, quantization_config=section)
     return folder
 

@@ -3,16 +3,21 @@
 import multiprocessing
 import os
 import pickle
+from importlib import import_module
 
+import pytest
 import torch.distributed as dist
+from sglang.srt.arg_groups import model_hook
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.models import registry  # noqa: F401
+from sglang.srt.models import glm4_moe, registry  # noqa: F401
 from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_parallel, publish
+from sglang.srt.server_args import ServerArgs
 
-import tests.sglang_host.absent  # noqa: F401  # isort: split
 from rtp_llm_mori.hosts.common.hooks import wrap
+from rtp_llm_mori.hosts.common.switch import options_if_asked_for
 from tests.engines.models import Answer, inspect
 from tests.mori import double
 
@@ -45,6 +50,30 @@ def _report_to(folder):
     wrap(ModelRunner, "forward", forward)
 
 
+def _share_shared_experts(stock, *args, **kwargs):
+    """As DeepSeek's model does, where every expert-parallel rank runs a copy."""
+    stock(*args, **kwargs | {"fused_shared_experts_scaling_factor": 1 / get_parallel().moe_ep_size})
+
+
+def refusals(folder, variables, settings):
+    os.environ.update(variables)
+    arguments = ServerArgs(model_path=str(folder), **SMALL | settings)
+    arguments.resolve_once()
+    publish(arguments, role="scheduler")
+    with pytest.raises(ValueError) as error:
+        import_module("rtp_llm_mori.hosts.sglang.validate").check_settings(options_if_asked_for())
+    return str(error.value).splitlines()[1:]
+
+
+def without(module, name):
+    """What ends a process whose SGLang lacks that name."""
+    os.environ["RTP_LLM_MORI"] = "1"
+    delattr(import_module(module), name)
+    with pytest.raises(SystemExit) as error:
+        load_plugins()
+    return str(error.value)
+
+
 def serve(folder, variables, settings, batches):
     """The answers to each batch of requests, and what each rank saw."""
     dist.destroy_process_group()  # SGLang starts its own ranks
@@ -55,6 +84,13 @@ def serve(folder, variables, settings, batches):
     os.environ.update({"RTP_LLM_MORI_EXECUTOR": "torch"} | variables)
     if variables.get("USE_MORI_EP"):
         double.install()
+    if settings.get("enforce_shared_experts_fusion"):  # GLM does it only on a GPU
+        glm4_moe.Glm4MoeForCausalLM.shared_experts_fusion_disable_reason = staticmethod(lambda *_: None)
+        wrap(glm4_moe.TopK, "__init__", _share_shared_experts)
+    if "GptOss" in (folder / "config.json").read_text():  # SGLang would insist on attention with sinks
+        wrap(model_hook, "handle_model_specific_adjustments", lambda *_: None)
+        for name in ("forward_extend", "forward_decode"):
+            wrap(TorchNativeAttnBackend, name, lambda stock, *args, sinks, **kwargs: stock(*args, **kwargs))
     load_plugins()
     _report_to(folder)
     engine, answers = Engine(model_path=str(folder), **SMALL | settings), []

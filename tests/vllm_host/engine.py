@@ -40,6 +40,10 @@ else:
     for _kernel in vars(cpu_moe).values():
         if isinstance(_kernel, type) and _kernel.__name__.startswith("CPUExperts"):
             _kernel.is_supported_config = staticmethod(lambda *_, **__: (True, None))
+    _SCHEME = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+    for _module, _format in ((f"{_SCHEME}_wna16", "wna16"), (f"{_SCHEME}_w4a4_nvfp4", "nvfp4"), ("modelopt", "nvfp4")):
+        _names = vars(import_module(f"vllm.model_executor.layers.quantization.{_module}"))
+        _names[f"select_{_format}_moe_backend"] = lambda **_: (None, None)
 
 
 def start(folder, variables, **settings):

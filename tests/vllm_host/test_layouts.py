@@ -82,6 +82,9 @@ def test_experts_move_while_it_serves(tmp_path):
         ("qwen3_moe", "quark_fp8_channel", {}),
         ("qwen3_moe", "quark_fp8_static", {}),
         ("qwen3_moe", "quark_mxfp4", {}),
+        ("qwen3_moe", "int4_zp", {}),
+        ("qwen3_moe", "nvfp4", {}),
+        ("qwen3_moe", "modelopt_nvfp4", {}),
         ("gpt_oss", "gpt_oss_mxfp4", TP),  # three blocks a row over two ranks, so one is padded
     ],
 )

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from rtp_llm_mori import FusedMoe, FusedMoeFactory, MoeConfig, agree_on_checkpoint, check_placement
 from rtp_llm_mori.hosts.common.ranks import Ranks, for_draft
 from rtp_llm_mori.hosts.common.weights import take_weights
+from rtp_llm_mori.utils.intmath import cdiv
 
 _EXPERT_WEIGHT = re.compile(r"(^|[._])w13|\bexperts\.(\d+\.|gate_up|down)")
 _GATE = re.compile(r"\b(gate|router)(\.layer)?\.weight$")
@@ -27,10 +29,28 @@ class Experts:
     interleaved: bool
     moe: FusedMoe = field(init=False)
 
+    def __post_init__(self) -> None:
+        self._slices = self.ranks.slices(self.config)
+        self._slice = self.ranks.rank % self._slices
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        if self._slices == 1:
+            return self.moe(x, weights, ids)
+        # The engine's own all-reduce joins the slices, so they need no all-gather.
+        share = cdiv(len(x), self._slices)
+        start, stop = (min(len(x), share * edge) for edge in (self._slice, self._slice + 1))
+        return F.pad(self.moe(x[start:stop], weights[start:stop], ids[start:stop]), (0, 0, start, len(x) - stop))
+
 
 class Batch(NamedTuple):
     counts: list[int]  # of each rank's tokens
     real_tokens: int | None = None  # this rank's, where the rest are padding
+
+    def sliced(self, slices: int, rank: int) -> "Batch":
+        """Once each run of `slices` ranks has dealt out the tokens that all of them held."""
+        counts = [cdiv(count, slices) for count in self.counts]
+        before = rank % slices * counts[rank]
+        return Batch(counts, self.real_tokens and max(self.real_tokens - before, 0))
 
 
 class Factories:
@@ -81,7 +101,7 @@ class Factories:
         with ExitStack() as steps:
             for (_, ranks), factory in self._factories.items():
                 if not factory.in_step:
-                    counts, real_tokens = batch_of(ranks)
+                    counts, real_tokens = batch_of(ranks).sliced(ranks.slices(factory.config), ranks.rank)
                     steps.enter_context(factory.step(counts=counts, real_tokens=real_tokens, warmup=warmup))
             yield
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
 
 from rtp_llm_mori import ALONE, FusedMoeFactory, MoeConfig
 from rtp_llm_mori.config import source_of
@@ -24,22 +22,25 @@ class Ranks:
     def size(self) -> int:
         return self.group.size() if self.group else 1
 
+    @property
+    def rank(self) -> int:
+        return self.group.rank() if self.group else 0
+
+    def slices(self, config: MoeConfig) -> int:
+        """Copies that send their tokens send one slice each."""
+        return 1 if self.stay_put(config) else self.copies
+
     def stay_put(self, config: MoeConfig) -> bool:
         """Whether the tokens are already wherever they are needed. A float16 part could overflow on its own."""
         return self.copies == self.size > 1 and not is_asked_to_send(config) and config.activation_dtype != "float16"
 
     def factory(self, config: MoeConfig) -> FusedMoeFactory:
-        config = config.replace(tp_size=self.copies, partial_sums=self.stay_put(config))
+        config = config.replace(partial_sums=self.stay_put(config))
         if self.group:
             dist.barrier(self.group)  # reading weights may take one rank far longer than `timeout_s`
         elif dist.is_initialized() and dist.get_rank():
             config = config.replace(save_load_file="")  # each rank counts the same, and one writes
-        return FusedMoeFactory(config, self.group or ALONE, tp_gather=self._among_zeros)
-
-    def _among_zeros(self, part: Tensor) -> Tensor:
-        """Stands for an all-gather, which the engine's own sum completes."""
-        rank = self.group.rank() % self.copies if self.group else 0
-        return F.pad(part, (0, 0, rank * len(part), (self.copies - 1 - rank) * len(part)))
+        return FusedMoeFactory(config, self.group or ALONE)
 
 
 def is_asked_to_send(options: MoeConfig) -> bool:

@@ -21,10 +21,11 @@ from rtp_llm_mori.hosts.common.experts import Experts
 from rtp_llm_mori.hosts.common.hooks import override
 from rtp_llm_mori.hosts.common.ranks import PLACING_OPTIONS, Ranks
 from rtp_llm_mori.hosts.common.refusals import refuse
-from rtp_llm_mori.hosts.common.weights import unreadable
+from rtp_llm_mori.hosts.common.weights import expert_parameters, unreadable, unreadable_integers
 from rtp_llm_mori.utils.intmath import round_up
 
 # Methods, or the schemes that Quark's and compressed-tensors' methods leave the work to.
+_INTEGER_METHODS = ("CompressedTensorsWNA16MoE", "CompressedTensorsWNA16TritonMoE")
 _METHODS = (
     "UnquantizedFusedMoEMethod",
     "Fp8MoEMethod",
@@ -33,9 +34,10 @@ _METHODS = (
     "QuarkW8A8FP8MoE",
     "Mxfp4MoEMethod",
     "QuarkW4A4MXFp4MoE",
+    *_INTEGER_METHODS,
 )
 # For the others, SGLang loads weights in another order, or leaves the top-k to the kernel.
-_RUNNERS = ("triton", "aiter", "deep_gemm")
+_RUNNERS = ("triton", "aiter", "deep_gemm", "marlin")
 _UNFUSE = "--disable-shared-experts-fusion"
 
 Run = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
@@ -125,8 +127,10 @@ def _method_name(layer: Any) -> str:
 
 def _width(layer: Any, interleaved: bool) -> int:
     """Padding is cut off where it is known to be empty. Most loaders deal out shards of the padded size."""
-    padded = layer.w13_weight.shape[1] // (2 if layer.moe_runner_config.is_gated else 1)
     width = layer.intermediate_size_per_partition
+    if _method_name(layer) in _INTEGER_METHODS:
+        return width
+    padded = layer.w13_weight.shape[1] // (2 if layer.moe_runner_config.is_gated else 1)
     if layer.moe_tp_size > 1 and not interleaved:
         return padded
     return min(padded, round_up(width, MX_BLOCK_SIZE)) if layer.w13_weight.dtype == torch.uint8 else width
@@ -134,8 +138,8 @@ def _width(layer: Any, interleaved: bool) -> int:
 
 def _slots(layer: Any) -> Tensor:
     """SGLang numbers the shared experts after all routed ones."""
-    held = layer.num_local_experts
-    slots = torch.arange(layer.moe_ep_size * held, dtype=torch.int32, device=layer.w13_weight.device).view(-1, held)
+    held, device = layer.num_local_experts, next(iter(expert_parameters(layer).values())).device
+    slots = torch.arange(layer.moe_ep_size * held, dtype=torch.int32, device=device).view(-1, held)
     routed, shared = slots.tensor_split([held - layer.num_fused_shared_experts], 1)
     return torch.cat([routed.flatten(), shared[layer.moe_ep_rank], slots.new_full((1,), -1)])
 
@@ -144,6 +148,8 @@ def _unsupported(layer: Any) -> Iterator[str]:
     host = layer.moe_runner_config
     if (name := _method_name(layer)) not in _METHODS:
         yield f"the experts are stored for SGLang's {name}, and the plugin reads {', '.join(_METHODS)}"
+    elif name in _INTEGER_METHODS:
+        yield from unreadable_integers(layer.scheme)
     elif name == "QuarkW4A4MXFp4MoE" and not layer.scheme.is_checkpoint_mxfp4_serialized:
         yield "SGLang would quantise the experts as it loads them; use a checkpoint that is already MXFP4"
     if layer.runner_backend is not None and layer.runner_backend.value not in _RUNNERS:

@@ -42,7 +42,7 @@ class Stepper:
                 is_warmup = self._pass is None or (x.is_cuda and torch.cuda.is_current_stream_capturing())
                 step = self._factories.step(lambda ranks: Batch(_counts(ranks, len(x))), warmup=is_warmup)
                 (self._pass or call).enter_context(step)
-            return experts.moe(x, weights, ids)
+            return experts(x, weights, ids)
 
 
 def _counts(ranks: Ranks, tokens: int) -> list[int]:

@@ -18,10 +18,11 @@ from rtp_llm_mori.hosts.common.experts import Experts
 from rtp_llm_mori.hosts.common.hooks import override
 from rtp_llm_mori.hosts.common.ranks import Ranks
 from rtp_llm_mori.hosts.common.refusals import refuse
-from rtp_llm_mori.hosts.common.weights import unreadable
+from rtp_llm_mori.hosts.common.weights import unreadable, unreadable_integers
 from rtp_llm_mori.utils.intmath import round_up
 
 _MXFP4_METHODS = ("GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "QuarkOCP_MX_MoEMethod")
+_INTEGER_METHOD = "CompressedTensorsWNA16MoEMethod"
 _METHODS = (
     "UnquantizedFusedMoEMethod",
     "Fp8MoEMethod",
@@ -29,6 +30,9 @@ _METHODS = (
     "ModelOptFp8MoEMethod",
     "QuarkW8A8Fp8MoEMethod",
     *_MXFP4_METHODS,
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "ModelOptNvFp4FusedMoE",
+    _INTEGER_METHOD,
 )
 _ACTIVATIONS = {
     "silu": "silu",
@@ -59,7 +63,7 @@ class Overrides:
         return None
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: object, **__: object) -> Tensor:
-        return layer.rtp_llm_mori.moe(x, topk_weights, topk_ids)
+        return layer.rtp_llm_mori(x, topk_weights, topk_ids)
 
 
 def adopt_method(method: Any) -> Any:
@@ -67,6 +71,10 @@ def adopt_method(method: Any) -> Any:
         refuse([f"the experts are stored for vLLM's {name}, and the plugin reads {', '.join(_METHODS)}"])
     if name == "QuarkOCP_MX_MoEMethod" and method.weight_dtype != "mxfp4":
         refuse([f"the experts are {method.weight_dtype}, and of the MX formats the plugin runs only mxfp4"])
+    if getattr(method, "csf_scales", False):
+        refuse(["the experts' NVFP4 scales are compressed (CSF), and the plugin reads only plain ones"])
+    if name == _INTEGER_METHOD:
+        refuse([*unreadable_integers(method.weight_quant)])
     override(method, Overrides)
     return method
 

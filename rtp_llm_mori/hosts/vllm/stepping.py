@@ -10,7 +10,6 @@ from vllm.forward_context import get_forward_context
 from rtp_llm_mori.hosts.common.experts import Batch, Factories
 from rtp_llm_mori.hosts.common.hooks import Function, wrap
 from rtp_llm_mori.hosts.common.ranks import Ranks
-from rtp_llm_mori.utils.intmath import cdiv
 
 
 class Stepper:
@@ -66,11 +65,8 @@ class Stepper:
         """`held` has the tokens of each data-parallel group, padding included."""
 
         def batch_of(ranks: Ranks) -> Batch:
-            tp = get_tp_group()
-            if not ranks.group or ranks.copies == tp.world_size:
-                return Batch([count for count in held for _ in range(ranks.copies)], self._real_tokens)
-            # Sequence parallelism: the model has dealt its tokens out in equal slices.
-            counts = [cdiv(count, tp.world_size) for count in held for _ in range(tp.world_size)]
-            return Batch(counts, max(self._real_tokens - tp.rank_in_group * counts[ranks.group.rank()], 0))
+            copies = get_tp_group().world_size if ranks.group else 1
+            batch = Batch([count for count in held for _ in range(copies)], self._real_tokens)
+            return batch.sliced(copies // ranks.copies, ranks.rank)  # as a model with sequence parallelism does
 
         return self._factories.step(batch_of, warmup=not self._is_serving)
