@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet
 SOURCES := pyproject.toml setup.py $(wildcard cpp/*.cc cpp/*.h bindings/*.cc)
 ENGINES := vllm sglang
 
-.PHONY: demo test test-engines $(ENGINES:%=test-%) lint install torch
+.PHONY: demo test test-engines $(ENGINES:%=test-%) test-exporters budgets lint install torch
 
 demo: install
 	$(BIN)/rtp-llm-mori generate --model $(MODEL) --ep_size 2 --max_new_tokens 48 \
@@ -25,6 +25,14 @@ test-engines: .venv/.dev .venv/mori
 $(ENGINES:%=test-%): test-%: .venv/%/.ready .venv/.dev .venv/mori
 	OMP_NUM_THREADS=1 MORI_WHEEL_DIR=$(CURDIR)/.venv/mori .venv/$*/bin/python -m pytest \
 	  --disable-plugin-autoload -p pytest_timeout tests/$*_host
+
+# Checkpoints written by the quantisers' own libraries. One of them ships a package named tests, so they stay apart.
+test-exporters: .venv/.dev .venv/exporters
+	PYTHONPATH=.:.venv/exporters OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/transformers_host/test_exporters.py
+
+# RTP-LLM's and AITER's ROCm builds bring Triton 3.7, so the code that it makes for AMD cards has budgets too.
+budgets: .venv/.dev .venv/triton-3.7
+	PYTHONPATH=.venv/triton-3.7 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 tests/amd/test_budgets.py -k "not 2_gib"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -55,6 +63,13 @@ torch: | $(BIN)/python
 # The tests run MoRI's released Python layer over a double, so any machine can use this wheel.
 .venv/mori: | $(BIN)/python
 	$(PIP) --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux_2_39_x86_64 --target $@ amd-mori==1.2.4
+
+.venv/triton-3.7: | $(BIN)/python
+	$(PIP) --no-deps --target $@ triton==3.7.0
+
+.venv/exporters: | .venv/.dev
+	$(PIP) --no-deps --no-build-isolation --no-compile --target $@ amd-quark==0.13 autoawq==0.2.9 loguru==0.8.0 pulp==3.3.2 \
+	  compressed-tensors==0.21.0 nvidia-modelopt==0.49.0 omegaconf==2.4.0 'auto-gptq==0.7.1; python_version < "3.12"'
 
 # The engines disagree on versions, so each gets an environment of its own, with .venv behind it.
 .venv/%/.ready: tests/%_host/requirements.txt | .venv/.dev

@@ -31,8 +31,6 @@ STEERING = {"_q_dtype_a": None, "_metadata_transform": None}
 QUESTION = "token model_dim inter_dim expert topk dtype q_dtype_a q_dtype_w q_type use_g1u1 activation".split()  # noqa: SIM905
 FACTS = {"doweight_stage1": False, "hidden_pad": 0, "intermediate_pad": 0, "gate_mode": "separated", "is_ep": False}
 
-shuffle_weight, e8m0_shuffle = layouts.shuffle_weight, layouts.shuffle_scale
-
 
 class Call(NamedTuple):
     x: torch.Tensor

@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from tests.aiter.double import shuffle_weight
+from tests.aiter.layouts import shuffle_weight
 from tests.rtp_llm.shared import SelectTopk, e8m0_shuffle
 
 _NATIVE = ("rtp_llm.ops.", "librtp_compute_ops.", "aiter.", "aiter_meta.")

@@ -3,14 +3,14 @@
 import torch
 import torch.nn.functional as F
 
-from tests.aiter import double
+from tests.aiter import layouts
 from tests.rtp_llm.scenario import route
 
 
 def e8m0_shuffle(scale):
     """AITER pads with whatever the memory held; 255 is NaN."""
     rows, columns = scale.shape
-    return double.e8m0_shuffle(F.pad(scale, (0, -columns % 8, 0, -rows % 256), value=255))
+    return layouts.shuffle_scale(F.pad(scale, (0, -columns % 8, 0, -rows % 256), value=255))
 
 
 class SelectTopk:

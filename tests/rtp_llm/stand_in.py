@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from tests.aiter.double import shuffle_weight
+from tests.aiter.layouts import shuffle_weight
 from tests.rtp_llm.shared import SelectTopk, e8m0_shuffle
 
 Group = enum.Enum("Group", "TP DP_AND_TP")
