@@ -43,7 +43,7 @@ def kernel_limits(case: LayerSpec) -> tuple[float, float]:
     step, on_gpu = torch.finfo(case.dtype).eps, case.hardware.device.type == "cuda"
     median = step if on_gpu or case.placement.ep_size > 1 else 5e-4  # ranks round their partial sums
     if TritonExperts.input_quantization(case):
-        return (0.08, 0.02) if on_gpu else (0.05, max(median, 2e-3))
+        return (0.08, 0.015) if on_gpu else (0.05, max(median, 2e-3))
     return 3 * step, median
 
 
