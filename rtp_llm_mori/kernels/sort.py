@@ -118,7 +118,8 @@ def sort_pairs(
 ) -> None:  # fmt: skip
     """Given `x`, further programs quantise it meanwhile, which saves a launch."""
     pdl.wait(PDL)
-    pdl.release(PDL)
+    # A GEMM that started during a short sort would crowd the SMs that are free first.
+    pdl.release(PDL and ITEMS > 2)
     expert, segment, slots = tl.program_id(0), tl.program_id(1), rows * TOP_K
     counts, progress, sources, positions, table = sections(routes, slots, BINS)
     live, overflow = live_rows(count, rows)

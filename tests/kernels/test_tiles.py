@@ -131,7 +131,7 @@ def test_on_amd_a_buffer_of_2_gib_gets_a_kernel_of_its_own(monkeypatch):
 
     class Kernel(list):
         def __getitem__(self, grid):
-            return lambda tensor: self.append(tensor.numel()) or mock.Mock()
+            return lambda tensor, **_: self.append(tensor.numel()) or mock.Mock()
 
     monkeypatch.setattr(launch, "_HIP", True)
     monkeypatch.setattr(launch, "torch", mock.Mock(Tensor=torch.Tensor))

@@ -82,7 +82,7 @@ def _hopper_dense(problem: GemmProblem, rows: float) -> TileTable:
 def _hopper_fp8(problem: GemmProblem, rows: float) -> TileTable:
     middle = Tile(64, 128, 128, 4, 3, swap_ab=False, registers=168)
     return [
-        (2 if rows < 256 else 0, Tile(8, 64, 128, 2, 4)),
+        (2 if rows < 256 else 0, Tile(8, 32, 128, 1, 4) if problem.first and rows < 104 else Tile(8, 64, 128, 2, 4)),
         (5, Tile(16, 128, 128, 4, 4 if problem.k > 1024 else 3)),
         (14, Tile(32, 128, 128, 4, 3, tail_sizes=2)),
         (40 if problem.first else 0, middle),  # it gathers its rows, which saves copying them

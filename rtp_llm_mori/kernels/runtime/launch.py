@@ -22,7 +22,7 @@ class Launch:
     def __init__(self, kernel: Any, constants: tuple[Any, ...], **options: Any) -> None:
         self.kernel = kernel
         self.constants = constants  # the kernel's last parameters
-        self.options = options
+        self.options = {"enable_fp_fusion": True} | options  # Triton 3.10 turns it off by default
         self._compiled: dict[tuple[bool, ...], CompiledKernel | None] = {}
 
     def __call__(self, grid: Grid, *args: Any) -> None:

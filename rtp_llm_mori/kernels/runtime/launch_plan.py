@@ -117,5 +117,6 @@ class LaunchPlan:
     def _index_of(self, arg: Any) -> int:
         if isinstance(arg, Variable):
             return arg.index
-        self._fixed.append(arg)
+        # Triton would ask the driver about a tensor at every launch. The plan's owner keeps it alive.
+        self._fixed.append(arg.data_ptr() if isinstance(arg, Tensor) and arg.is_cuda else arg)
         return len(self._values) + len(self._fixed) - 1
