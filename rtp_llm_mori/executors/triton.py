@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
-from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, FP16, FP32, MXFP4, Quantization
+from rtp_llm_mori.formats import BF16, FP8_BLOCK, FP8_CHANNEL, FP16, FP32, INT4_FORMATS, MXFP4, NVFP4, Quantization
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
 from rtp_llm_mori.kernels.gemm import heuristics
 from rtp_llm_mori.kernels.gemm.repack import TALLEST_TILE, Sizes, result_dtype
@@ -45,7 +45,8 @@ def _interpreted() -> bool:
 class TritonExperts(Executor):
     name = "triton"
     writes_float32 = True
-    formats = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL)
+    formats = (BF16, FP16, FP32, MXFP4, FP8_BLOCK, FP8_CHANNEL, NVFP4, *INT4_FORMATS.values())
+    activations = ("silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "silu_then_clamp", "situ", "relu2")
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
@@ -60,8 +61,8 @@ class TritonExperts(Executor):
             return f"It needs sm_80 or later, not {arch}."
         if case.dtype not in (torch.bfloat16, torch.float16):
             return f"It takes bfloat16 or float16 activations, not {case.dtype}."
-        if case.format == MXFP4 and case.dtype != torch.bfloat16:
-            return "Its MXFP4 kernels need bfloat16 activations, since the scales exceed float16's range."
+        if case.format in (MXFP4, NVFP4) and case.dtype != torch.bfloat16:
+            return f"Its {case.format} kernels need bfloat16 activations: the scales exceed float16's range."
         if cls.input_quantization(case) and not target_of(arch).fp8:
             return f"{arch} has no FP8 matrix instructions that it can use."
         if case.max_rows * case.config.moe_k > 2**28 - 2**12:

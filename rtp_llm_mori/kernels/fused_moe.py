@@ -8,12 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
-from rtp_llm_mori.formats import MXFP4, Quantization
+from rtp_llm_mori.formats import Quantization
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
+from rtp_llm_mori.formats.int4 import Int4
 from rtp_llm_mori.kernels import quant_fp8, quant_pairs, reduce, sort, unsorted
 from rtp_llm_mori.kernels.gemm.heuristics import Tile, has_handoff, has_shortcuts
 from rtp_llm_mori.kernels.gemm.kernel import Gemm, GemmParams
-from rtp_llm_mori.kernels.gemm.repack import PackedMatrix, Sizes, inner_dtype, result_dtype
+from rtp_llm_mori.kernels.gemm.repack import PackedMatrix, Sizes, decode_of, inner_dtype, result_dtype
 from rtp_llm_mori.kernels.quant_fp8 import Blocks
 from rtp_llm_mori.kernels.routes import Counter, Routes
 from rtp_llm_mori.kernels.runtime.arch import Target
@@ -30,6 +31,7 @@ class FusedMoeKernels:
         self, case: LayerSpec, target: Target, sizes: Sizes, gate_up: PackedMatrix, down: PackedMatrix, flags: Tensor
     ) -> None:
         self._case, self._target, self._flags, self._max_rows = case, target, flags, case.max_rows
+        decode, int4 = decode_of(case.format, target.decode), case.format if isinstance(case.format, Int4) else None
         first = GemmParams(
             n=case.matrix_shapes["gate_up"].projections * sizes.inner,
             k=case.config.hidden_size,
@@ -38,7 +40,12 @@ class FusedMoeKernels:
             gated=case.activation.gated,
             limit=None if case.activation.limit == math.inf else case.activation.limit,
             alpha=case.activation.alpha,
-            decode=target.decode.value if case.format == MXFP4 else None,
+            gate_cap=case.activation.soft_caps[0],
+            up_cap=case.activation.soft_caps[1],
+            format=case.format.name,
+            decode=decode and decode.value,
+            group_size=int4.group_size if int4 else 0,
+            has_zeros=bool(int4 and int4.has_zeros),
             fnuz=case.fp8_dtype == torch.float8_e4m3fnuz,
             scale_per_token=case.activation_quantization is Quantization.FP8_TOKEN,
         )

@@ -10,7 +10,20 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(x / CAP). Near zero the sigmoid's form would cancel, so there it is a series."""
+    if CAP:
+        ratio = x * (1 / CAP)
+        square = ratio * ratio
+        series = x + x * square * (square * (2 / 15) - 1 / 3)
+        x = tl.where(square < 1 / 64, series, 2 * CAP * _sigmoid(2 * ratio) - CAP)
+    return x
+
+
+@triton.jit
 def _activate(gate: tl.tensor, up: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor:
+    if PARAMS.activation == "silu_then_clamp":
+        gate *= _sigmoid(gate)
     if PARAMS.limit is not None:
         gate = tl.minimum(gate, PARAMS.limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -PARAMS.limit, PARAMS.limit, tl.PropagateNan.ALL)
@@ -23,9 +36,12 @@ def _activate(gate: tl.tensor, up: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor
         gate *= _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     elif PARAMS.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-    else:
-        tl.static_assert(PARAMS.activation == "relu")
+    elif PARAMS.activation == "situ":
+        gate, up = _soft_cap(gate, PARAMS.gate_cap) * _sigmoid(gate), _soft_cap(up, PARAMS.up_cap)
+    elif PARAMS.activation == "relu":
         gate = tl.maximum(gate, 0.0, tl.PropagateNan.ALL)
+    else:
+        tl.static_assert(PARAMS.activation == "silu_then_clamp")
     return gate * up
 
 
@@ -51,4 +67,9 @@ def finish(
             acc.reshape(BLOCK_M, BLOCK_N // 16, 2, 8).permute(0, 1, 3, 2).reshape(BLOCK_M, BLOCK_N // 2, 2).split()
         )
         acc = _activate(gate, up, PARAMS)
+    elif PARAMS.activation is not None:
+        tl.static_assert(PARAMS.activation == "relu2")
+        acc = tl.maximum(acc, 0.0, tl.PropagateNan.ALL)
+        acc = acc if PARAMS.limit is None else tl.minimum(acc, PARAMS.limit, tl.PropagateNan.ALL)
+        acc *= acc
     return acc

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from rtp_llm_mori.formats import MXFP4, Format
+from rtp_llm_mori.formats import Format
 from rtp_llm_mori.formats.fp8 import Fp8
 from rtp_llm_mori.kernels.gemm.portable_tiles import portable_tiles
 from rtp_llm_mori.kernels.gemm.repack import TALLEST_TILE
@@ -31,7 +31,7 @@ def choose(problem: GemmProblem, pairs: int) -> Tile:
     while block_k > problem.panel and -problem.k % block_k > problem.k / 14:  # the last step is padded
         block_k //= 2
     tile = replace(tile, block_k=block_k)
-    if problem.target.hopper and problem.format != MXFP4 and programs(tile) <= 1 and problem.k >= 32 * block_k:
+    if problem.target.hopper and not problem.format.packed and programs(tile) <= 1 and problem.k >= 32 * block_k:
         # A long program with an SM to itself must keep enough bytes in flight alone.
         tile = replace(
             tile, stages=min(8, int(196 * 1024 // _step_bytes(problem, tile)) - tile.persistent), registers=0
@@ -42,7 +42,7 @@ def choose(problem: GemmProblem, pairs: int) -> Tile:
 def has_handoff(target: Target, format: Format, pairs: int, gate_up: Tile, down: Tile) -> bool:
     """Whether the down GEMM starts on each expert as soon as its rows are there."""
     # A few tiles that are bound by memory end together anyway.
-    worthwhile = format == MXFP4 or pairs >= 16
+    worthwhile = format.packed or pairs >= 16
     return target.hopper and worthwhile and not gate_up.persistent and not down.persistent
 
 
@@ -58,7 +58,7 @@ def has_shortcuts(case: LayerSpec, *tiles: Tile) -> bool:
 def _tile_table(problem: GemmProblem, rows: float) -> TileTable:
     if not problem.target.hopper:
         return portable_tiles(problem)
-    if problem.format == MXFP4:
+    if problem.format.packed:
         return _hopper_mxfp4(problem, rows)
     return _hopper_fp8(problem, rows) if problem.fp8 else _hopper_dense(problem, rows)
 
@@ -124,7 +124,7 @@ def _shared_bytes(problem: GemmProblem, tile: Tile) -> float:
 
 def refusal(problem: GemmProblem, tile: Tile) -> str | None:
     """Why this tile cannot be launched, if it cannot."""
-    target, mxfp4 = problem.target, problem.format == MXFP4
+    target, packed = problem.target, problem.format.packed
     if not all(size > 0 and not size & (size - 1) for size in (tile.block_m, tile.block_n, tile.block_k, tile.warps)):
         return "block_m, block_n, block_k and warps must be powers of two"
     if not (tile.warps <= 8 and 2 <= tile.stages <= 8 and 1 <= tile.tail_sizes <= 5 and 1 <= tile.m_splits <= 2):
@@ -139,10 +139,10 @@ def refusal(problem: GemmProblem, tile: Tile) -> str | None:
         ),
         f"block_k must be {problem.panel} to 1024": not problem.panel <= tile.block_k <= 1024,
         "FP8 takes a block_n and a block_k of at most 128": problem.fp8 and max(tile.block_n, tile.block_k) > 128,
-        "MXFP4 needs swap_ab, and takes neither descriptors nor persistent": (
-            mxfp4 and (not tile.swap_ab or tile.descriptors or tile.persistent)
+        "4-bit weights need swap_ab, and take neither descriptors nor persistent": (
+            packed and (not tile.swap_ab or tile.descriptors or tile.persistent)
         ),
-        "MXFP4 takes m_splits only on gfx942 and gfx950": mxfp4 and tile.m_splits > 1 and not target.cdna,
+        "4-bit weights take m_splits only on gfx942 and gfx950": packed and tile.m_splits > 1 and not target.cdna,
         "descriptors and persistent are for Hopper": not target.hopper and (tile.descriptors or tile.persistent),
         "registers is for Hopper, gfx942 and gfx950": tile.registers > 0 and not (target.hopper or target.cdna),
         f"descriptors need a block_k of {problem.panel} and a block_m of at most 256": (

@@ -40,7 +40,12 @@ class GemmParams(Constants):
     gated: bool  # its rows are gate and up rows in turn
     limit: float | None
     alpha: float
-    decode: str | None  # a `Decode`, for MXFP4 weights
+    gate_cap: float  # situ's
+    up_cap: float
+    format: str
+    decode: str | None  # a `Decode`, for 4-bit weights
+    group_size: int  # INT4's
+    has_zeros: bool
     fnuz: bool
     scale_per_token: bool
     pitch: int = 0  # of the input's rows

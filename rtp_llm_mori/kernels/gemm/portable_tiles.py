@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from rtp_llm_mori.formats import MXFP4
 from rtp_llm_mori.kernels.gemm.tile import GemmProblem, Tile, TileTable
 
 
@@ -16,7 +15,7 @@ def portable_tiles(problem: GemmProblem) -> TileTable:
     stages = 3 if roomy else 2
     # Two such programs fit a CU, so that one multiplies while the other decodes, rescales or waits.
     paired: dict[str, Any] = {"registers": 255, "m_splits": 1 if roomy else 2} if cdna else {}
-    if problem.format == MXFP4:
+    if problem.format.packed:
         # Each warp decodes 16 rows or more of its own, so that decoded weights stay in its registers.
         return [
             (8, Tile(16, 64, 256, 4, stages)),

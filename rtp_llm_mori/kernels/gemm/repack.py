@@ -22,6 +22,13 @@ RUN = 8  # gate rows, then as many up rows
 TALLEST_TILE = 256  # rows of slack after the last panel, so that weight loads need no mask
 
 
+def decode_of(format: Format, decode: Decode) -> Decode | None:
+    """How a format is decoded on a card that decodes MXFP4 so. No matrix instruction reads the other 4-bit ones."""
+    if not format.packed:
+        return None
+    return Decode.FP8 if decode is Decode.NATIVE and format != MXFP4 else decode
+
+
 class Sizes(NamedTuple):
     """A layer's sizes, padded."""
 
@@ -32,7 +39,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, format: Format, decode: Decode, hidden: int, intermediate: int) -> "Sizes":
-        wide = isinstance(format, Fp8) or (format == MXFP4 and decode is not Decode.BF16)
+        wide = isinstance(format, Fp8) or decode_of(format, decode) in (Decode.FP8, Decode.NATIVE)
         panel = FP8_BLOCK_SIZE if wide else 64
         return cls(panel, round_up(hidden, panel), round_up(intermediate, panel), round_up(hidden, 2 * RUN))
 
@@ -52,7 +59,7 @@ Arrange = Callable[[Tensor], Tensor]  # `arrange_rows` for one matrix
 
 class PackedMatrix(NamedTuple):
     values: Tensor  # [L * panels * N + TALLEST_TILE, a panel's elements]
-    block_scale: Tensor | None  # MXFP4: laid out like the values; FP8: [L, N / 256, panels, 2]
+    block_scale: Tensor | None  # 4-bit formats: laid out like the values; FP8: [L, N / 256, panels, 2]
     row_scale: Tensor | None  # [L, N] float32
     bias: Tensor | None  # [L, N] float32
 
@@ -75,11 +82,11 @@ def to_panels(part: Tensor, panel: int) -> Tensor:
     return pad(part, 2, round_up(part.shape[2], panel)).unflatten(2, (-1, panel)).transpose(1, 2).reshape(-1, panel)
 
 
-def by_expert(repack: Callable[[Tensor], Tensor], experts: Tensor) -> Tensor:
+def by_expert(repack: Callable[..., Tensor], *parts: Tensor) -> Tensor:
     """Repack an expert at a time, so that loading needs little memory beyond the result."""
-    sample = repack(experts.new_zeros(1, *experts.shape[1:]))
+    sample, experts = repack(*(part.new_zeros(1, *part.shape[1:]) for part in parts)), len(parts[0])
     rows, width = sample.shape
-    stacked = sample.new_zeros(len(experts) * rows + TALLEST_TILE, width)
-    for index in range(len(experts)):
-        stacked[index * rows : (index + 1) * rows] = repack(experts[index : index + 1])
+    stacked = sample.new_zeros(experts * rows + TALLEST_TILE, width)
+    for index in range(experts):
+        stacked[index * rows : (index + 1) * rows] = repack(*(part[index : index + 1] for part in parts))
     return stacked
