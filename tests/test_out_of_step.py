@@ -150,6 +150,21 @@ def test_rounds_that_cross_layers_give_no_finite_row(kind):
     run_ranks(2, unequal_rounds, kind)
 
 
+def a_whole_step_behind():
+    """The same layer and plan, so only the step's number shows that the tokens are others."""
+    model = Model(RIGS[0], RIGS[0].start(), tp_size=2)
+    if is_last():
+        with model.factory.step(counts=[4, 4]):
+            pass
+    with pytest.raises(PeerError, match=r"was in step \d and another"), model.factory.step(counts=[4, 4]):
+        fates = model.call(0, 4)()
+    assert fates == [not is_last()] * 2 + [is_last()] * 2
+
+
+def test_a_tensor_parallel_member_takes_no_slice_from_another_step():
+    run_ranks(2, a_whole_step_behind)
+
+
 def one_round_more():
     model = Model(RIGS[0], RIGS[0].start(), timeout_s=3)
     with pytest.raises(PeerError, match="unequal numbers of rounds"), model.factory, model.factory.step(2):

@@ -25,13 +25,9 @@ class TpGroup:
     """
 
     def __init__(
-        self,
-        case: LayerSpec,
-        coordinator: Coordinator,
-        error_flags: ErrorFlags,
-        gather: Gather | None,
-        step_number: Tensor | None = None,
-    ) -> None:
+        self, case: LayerSpec, coordinator: Coordinator, error_flags: ErrorFlags,
+        gather: Gather | None, step_number: Tensor,
+    ) -> None:  # fmt: skip
         size, device = case.config.tp_size, case.hardware.device
         self._coordinator, self._error_flags, self._step_number = coordinator, error_flags, step_number
         self._size, self._rank = size, coordinator.rank % size
@@ -62,7 +58,7 @@ class TpGroup:
         sent = out.new_empty(round_up(self._head + plan.tokens_per_rank, 2), hidden)
         if not run(mine, sent[self._head :][: len(mine.x)]) or not plan.rounds:
             return out.fill_(torch.nan)
-        stamp(sent, tag if self._step_number is None else tag._replace(placement_version=self._step_number))
+        stamp(sent, tag._replace(placement_version=self._step_number))
         with self._coordinator.translate_errors("gathering a tensor-parallel group's results"):
             slices = self._gather(sent).contiguous().unflatten(0, (self._size, -1))
         if count:

@@ -157,7 +157,7 @@ class LeavesIdsInt64(MoriEpIntranodeRouter):
     def __init__(self, *args):
         super().__init__(*args)
         pack = self._packing.pack
-        self._packing.pack = lambda tokens, tag: (*pack(tokens, tag)[:2], tokens.ids)
+        self._packing.pack = lambda tokens, tag: (*pack(tokens, tag)[:2], tokens.ids.long())
 
 
 class LeavesResultsInItsOwnMemory(MoriEpIntranodeRouter):
