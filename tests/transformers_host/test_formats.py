@@ -106,7 +106,9 @@ def test_mxfp4_experts_beside_fp8_with_e8m0_scales_under_names_without_a_prefix(
     plain = small_checkpoint(tmp_path / "plain", "qwen3_moe")
     packed = quantized_copy(plain, tmp_path / "packed", (BLOCK_FP8, LINEAR, write))
     edit_config(packed, expert_dtype="fp4")
-    assert Experts.of(packed).format == MXFP4
+    assert (Experts.of(packed).format, Experts.of(packed).fields["fp8_activations"]) == (MXFP4, True)
+    assert from_pretrained(packed, device="cpu").moe_factory.config.fp8_activations
+    assert not from_pretrained(packed, device="cpu", fp8_activations=False).moe_factory.config.fp8_activations
     assert_same_logits(from_pretrained(packed, device="cpu"), stock_model(plain))
 
 

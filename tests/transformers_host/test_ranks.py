@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForImageTextToText
 
 from rtp_llm_mori import PeerError, from_pretrained
 from rtp_llm_mori.hosts.transformers.hub import ModelFiles
@@ -22,6 +23,8 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
+from tests.transformers_host.sweep import verdict
+from tests.transformers_host.test_families import llama4_checkpoint
 
 
 def answer(model, rank):
@@ -144,6 +147,28 @@ def check_over_mori(folder):
 @double.needs_wheel
 def test_a_model_runs_over_mori(tmp_path):
     run_ranks(2, check_over_mori, small_checkpoint(tmp_path, "mixtral", torch.bfloat16, hidden_size=256))
+
+
+def check_unusual_families(llama4, ernie, diffusion):
+    rank = dist.get_rank()
+    tokens = random_tokens(2, 5 + rank, seed=rank)
+    # Only rank 1 sends tokens to ERNIE's vision experts.
+    is_visual = {"moe_mm_token_type_ids": (tokens % 2).int()} if rank else {}
+    for folder, inputs in [(llama4, {}), (ernie, is_visual), (diffusion, {"decoder_input_ids": tokens})]:
+        model, stock = from_pretrained(folder, device="cpu"), AutoModelForImageTextToText.from_pretrained(folder)
+        with model.moe_factory, torch.no_grad():
+            ours, theirs = (it(input_ids=tokens, **inputs).logits for it in (model, stock))
+            torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
+            if rank == 0:
+                model(input_ids=tokens, **inputs)
+            model.moe_factory.drain()
+
+
+@torch.no_grad()
+def test_families_that_weigh_inputs_skip_experts_or_share_them_stay_in_step(tmp_path):
+    folders = [tmp_path / family for family in ("ernie4_5_vl_moe", "diffusion_gemma")]
+    assert all("matches" in verdict(folder.name, folder) for folder in folders)
+    run_ranks(2, check_unusual_families, llama4_checkpoint(tmp_path / "llama4"), *folders)
 
 
 def load_own_copy(folders):

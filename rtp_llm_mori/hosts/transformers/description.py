@@ -44,7 +44,7 @@ def _reverse_renaming(model: Any) -> Callable[[str], str]:
 def activation_fields(scheme: Scheme) -> dict[str, bool]:
     """The `MoeConfig` fields that say what the checkpoint lets an executor do to activations."""
     allowed = scheme.activations if scheme.weights == MXFP4 else None
-    return {"fp4_activations": allowed == "mxfp4"}
+    return {"fp4_activations": allowed == "mxfp4", "fp8_activations": allowed == "fp8"}
 
 
 @dataclass(frozen=True)
