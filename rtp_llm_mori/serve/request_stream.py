@@ -11,6 +11,7 @@ from rtp_llm_mori.serve.messages import StepOutput
 from rtp_llm_mori.serve.metrics import Metrics
 from rtp_llm_mori.serve.protocol import ApiError
 from rtp_llm_mori.serve.request_table import RequestTable
+from rtp_llm_mori.utils.errors import describe
 
 
 class RequestStream:
@@ -40,14 +41,18 @@ class RequestStream:
             return
         if output.token is None:
             which = f"prompt {self.choices.index(choice)}: " if len(self.choices) > 1 else ""
-            self._deltas.put_nowait(ApiError(500, f"{which}{output.error}"))
-            self._end(list(self._open), "error")
+            self._fail(f"{which}{output.error}")
             return
         now = time.monotonic()
         histogram = self._metrics.next_token if choice.num_tokens else self._metrics.first_token
         histogram.observe(now - self._latest[output.id])
         self._latest[output.id] = now
-        self._deltas.put_nowait(delta := choice.push(output, output.token))
+        try:
+            delta = choice.push(output, output.token)
+        except Exception as error:  # the event loop would only log it, and the client would wait for ever
+            self._fail(f"the answer could not be decoded: {describe(error)}")
+            return
+        self._deltas.put_nowait(delta)
         if delta.finish_reason:
             self._metrics.duration.observe(now - self._arrival)
             self._end([output.id], delta.finish_reason)
@@ -56,6 +61,10 @@ class RequestStream:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._end(list(self._open), "disconnect")
+
+    def _fail(self, message: str) -> None:
+        self._deltas.put_nowait(ApiError(500, message))
+        self._end(list(self._open), "error")
 
     def _end(self, request_ids: list[str], outcome: str) -> None:
         for request_id in request_ids:

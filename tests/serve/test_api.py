@@ -156,6 +156,13 @@ def test_a_refusal_is_logged_on_one_short_line(client, caplog, monkeypatch):
     assert line.startswith(f"400 for POST {CHAT}: a\\nb\\x1bccc") and len(line) < 400
 
 
+def test_a_decoder_that_fails_ends_all_of_the_requests_prompts(client, monkeypatch):
+    monkeypatch.setattr("rtp_llm_mori.serve.detokenizer.Detokenizer.push", lambda *_: 1 / 0)
+    status, reply = client.raw(TEXT, {"prompt": ["a", "b"], "max_tokens": 4000})
+    assert status == 500 and "could not be decoded" in reply["error"]["message"]
+    assert client.metric("open_requests") == 0
+
+
 def test_only_a_seed_makes_sampling_repeat(client):
     texts = [client.complete(temperature=2, seed=seed).choices[0].text for seed in (5, 5, 6, None, None)]
     assert texts[0] == texts[1]

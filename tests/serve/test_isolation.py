@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from rtp_llm_mori.hosts.transformers.generate import BAD_LOGITS
 from rtp_llm_mori.serve.messages import Request
@@ -12,8 +12,10 @@ from tests.serve.test_engine import CACHES_LATENTS
 from tests.transformers_host.checkpoints import (
     PAD,
     edit_config,
+    randomize,
     read_tensors,
     small_checkpoint,
+    small_config,
     stock_model,
     write_tensors,
 )
@@ -97,9 +99,16 @@ def test_under_longrope_the_context_ends_where_the_factors_would_change(tmp_path
     assert finish(batcher, *requests) == {request.id: alone(stock, request) for request in requests}
 
 
-def test_with_a_longer_context_every_request_has_the_long_factors(tmp_path):
-    batcher = load(small_checkpoint(tmp_path, "mixtral", **LONGROPE), max_model_len=200)
-    edit_config(tmp_path, rope_parameters=LONGROPE["rope_parameters"] | {"short_factor": [8.0] * 8})
+@pytest.mark.parametrize("is_phi", [False, True])
+def test_with_a_longer_context_every_request_has_the_long_factors(tmp_path, is_phi):
+    rope = LONGROPE["rope_parameters"] | ({"short_mscale": 1.0, "long_mscale": 2.0} if is_phi else {})
+    config = small_config("mixtral", **LONGROPE).to_diff_dict() | {"model_type": "phimoe" if is_phi else "mixtral"}
+    config = AutoConfig.for_model(**config | {"rope_parameters": rope})
+    randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    batcher = load(tmp_path, max_model_len=200)
+    edit_config(
+        tmp_path, rope_parameters=rope | {"short_factor": [8.0] * 8} | ({"short_mscale": 2.0} if is_phi else {})
+    )
     stock, long = stock_model(tmp_path), Request("long", PREFIX * 3, 9)
     for requests in (CLEAN, [long, *CLEAN]):
         assert finish(batcher, *requests) == {request.id: alone(stock, request) for request in requests}
