@@ -106,9 +106,8 @@ def test_with_a_longer_context_every_request_has_the_long_factors(tmp_path, is_p
     config = AutoConfig.for_model(**config | {"rope_parameters": rope})
     randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     batcher = load(tmp_path, max_model_len=200)
-    edit_config(
-        tmp_path, rope_parameters=rope | {"short_factor": [8.0] * 8} | ({"short_mscale": 2.0} if is_phi else {})
-    )
+    # Transformers' Phi-MoE changes only its scale with the length.
+    edit_config(tmp_path, rope_parameters=rope | ({"short_mscale": 2.0} if is_phi else {"short_factor": [8.0] * 8}))
     stock, long = stock_model(tmp_path), Request("long", PREFIX * 3, 9)
     for requests in (CLEAN, [long, *CLEAN]):
         assert finish(batcher, *requests) == {request.id: alone(stock, request) for request in requests}
