@@ -125,7 +125,7 @@ class FusedMoeFactory:
             executor = strategy.executor(case, append_shared(weights, shared) if shared else weights, error_flags)
             choice.apply(router, executor)
             expert_map = ExpertMap(case, replicas, self._real_rows, error_flags)
-            if isinstance(router, LocalRouter):
+            if type(router) is LocalRouter:
                 expert_map.leave_counting_to(executor)
             layer = FusedMoe(index, number, strategy, router, executor, expert_map, self._steps, self._tp)
         if config.rebalance_steps:
