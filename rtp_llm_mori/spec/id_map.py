@@ -16,6 +16,6 @@ class IdMap(NamedTuple):
     def apply_on_cpu(self, ids: Tensor) -> Tensor:
         """The layer has already refused ids past the last expert. NumPy is far quicker over arrays this small."""
         given = ids.numpy()
-        real = given[: max(int(self.real_rows) - self.first_row, 0)]
+        real = given[: max(int(self.real_rows.numpy()[0]) - self.first_row, 0)]
         np.add.at(self.counts.numpy(), real[real >= 0], 1)
         return torch.from_numpy(np.where(given >= 0, self.table.numpy().take(given, mode="clip"), -1))

@@ -267,7 +267,6 @@ def with_one_ranks_scales_far_apart():
         assert row_error(moe(*batch), reference(config, weights, *batch)) < tolerance("mxfp4")
 
 
-@pytest.mark.xfail(reason="a row scale exists only where the data needs one")
 def test_an_expert_may_move_to_a_rank_whose_own_pack_more_simply():
     run_ranks(2, with_one_ranks_scales_far_apart)
 
