@@ -11,7 +11,11 @@ def executor_for(experts):
     model, gate_up, down = experts.model, experts.gate_up, experts.down
     shape = {"hidden_size": model.hidden, "intermediate_size": model.intermediate, "expert_num": model.experts}
     config = MoeConfig(**shape, moe_k=model.top_k, executor="triton")
-    weights = ExpertWeights(gate_up.values, down.values, gate_up.scale, down.scale)
+    # A workload without NVFP4 need not have the field.
+    overall = {
+        f"{name}_global_scale": getattr(getattr(experts, name), "global_scale", None) for name in ("gate_up", "down")
+    }
+    weights = ExpertWeights(gate_up.values, down.values, gate_up.scale, down.scale, **overall)
     return build_executor(config, weights, ep_size=model.ep_size)
 
 

@@ -22,7 +22,8 @@ from workload import (
     rtp_llm_remap,
 )
 
-TOLERANCE = {"bf16": 2e-2, "mxfp4": 2e-2, "fp8": 1e-1}  # ||out - reference|| / ||reference||, in any row
+# ||out - reference|| / ||reference||, in any row
+TOLERANCE = {"bf16": 2e-2, "mxfp4": 2e-2, "fp8": 1e-1, "nvfp4": 2e-2, "int4": 2e-2, "int4_g128": 2e-2}
 
 
 def ceilings() -> tuple[float, dict[str, float]]:
@@ -33,7 +34,7 @@ def ceilings() -> tuple[float, dict[str, float]]:
     bf16 = 2 * 8192**3 / do_bench(lambda: a @ b, return_mode="median") * 1e3
     a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T, torch.ones(())
     fp8_ms = do_bench(lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16), return_mode="median")
-    return bandwidth, {"bf16": bf16, "mxfp4": bf16, "fp8": 2 * 8192**3 / fp8_ms * 1e3}
+    return bandwidth, dict.fromkeys(TOLERANCE, bf16) | {"fp8": 2 * 8192**3 / fp8_ms * 1e3}
 
 
 def microseconds(forward: Forward, batches: list, expected: list[torch.Tensor], tolerance: float) -> float:

@@ -47,7 +47,7 @@ def deep_gemm_grouped(experts: Experts, alignment: int) -> Forward:
             out = x.new_empty(len(rows), matrix.values.shape[1])
             if fp8:
                 deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
-                    a, tuple(matrix), out, ends, disable_ue8m0_cast=True, use_psum_layout=True
+                    a, matrix[:2], out, ends, disable_ue8m0_cast=True, use_psum_layout=True
                 )
             else:
                 deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, matrix.values, out, ends, use_psum_layout=True)

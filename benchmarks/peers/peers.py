@@ -17,7 +17,7 @@ from triton_kernels import matmul_ogs as ogs
 from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
 from triton_kernels.tensor_details import layout
 from vllm_scalar_type import scalar_types
-from workload import Experts, Forward, Matrix, expert_map
+from workload import Experts, Forward, Matrix, expert_map, nibbles
 
 torch.ops.load_library(Path(__file__).with_name("moe_ops.so"))
 vllm_moe._patch_legacy_routing_for_nonpow2_topk()
@@ -74,22 +74,35 @@ def vllm_triton(experts: Experts, tiles: dict[str, int] | None = None) -> Forwar
     return forward
 
 
-def marlin_layout(matrix: Matrix) -> Matrix:
+MARLIN_FORMATS = ("mxfp4", "nvfp4", "int4", "int4_g128")
+
+
+def marlin_layout(matrix: Matrix, format: str) -> Matrix:
     order = vllm_moe.get_weight_perm(4).cuda()
     packed, scales = [], []
-    for values, scale in zip(*matrix, strict=True):
-        codes = torch.stack([values & 15, values >> 4], -1).flatten(1).T
+    for values, scale in zip(matrix.values, matrix.scale, strict=True):
+        codes = nibbles(values).T
         k, n = codes.shape
         codes = vllm_moe.marlin_permute_weights(codes, k, n, order)
         packed.append((codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32))
-        scale = vllm_moe.marlin_permute_scales(scale.view(torch.float8_e8m0fnu).bfloat16().T, k, n, 32)
-        scales.append(vllm_moe.mxfp4_marlin_process_scales(scale).view(torch.uint8))
-    return Matrix(torch.stack(packed), torch.stack(scales).view(torch.float8_e8m0fnu))
+        scale = scale.view(torch.float8_e8m0fnu) if format == "mxfp4" else scale
+        scale = vllm_moe.marlin_permute_scales(scale.bfloat16().T, k, n, matrix.group_size)
+        if format == "mxfp4":
+            scale = vllm_moe.mxfp4_marlin_process_scales(scale)
+        elif format == "nvfp4":
+            scale, _ = vllm_moe.nvfp4_marlin_process_scales(scale, scale_factor=1.0)
+        scales.append(scale.view(torch.uint8))
+    matrix = matrix._replace(values=torch.stack(packed), scale=torch.stack(scales).view(scale.dtype))
+    if format == "nvfp4":
+        global_scale = vllm_moe.nvfp4_marlin_process_global_scale(matrix.global_scale, torch.bfloat16)
+        return matrix._replace(global_scale=global_scale)
+    return matrix
 
 
 def vllm_marlin(experts: Experts) -> Forward:
     model, mapping = experts.model, expert_map(experts.model)
-    gate_up, down = marlin_layout(experts.gate_up), marlin_layout(experts.down)
+    gate_up, down = (marlin_layout(matrix, experts.format) for matrix in (experts.gate_up, experts.down))
+    code_type = scalar_types.uint4b8 if experts.format.startswith("int4") else scalar_types.float4_e2m1f
     locks = torch.zeros(torch.cuda.get_device_properties().multi_processor_count * 4, dtype=torch.int32)
 
     def forward(x, ids, weights):
@@ -106,7 +119,7 @@ def vllm_marlin(experts: Experts) -> Forward:
                 None,
                 matrix.scale,
                 None,
-                None,
+                matrix.global_scale,
                 None,
                 locks,
                 *plan,
@@ -114,7 +127,7 @@ def vllm_marlin(experts: Experts) -> Forward:
                 block,
                 1 if last else model.top_k,
                 last,
-                scalar_types.float4_e2m1f.id,
+                code_type.id,
                 len(a),
                 width,
                 a.shape[1],
@@ -203,7 +216,7 @@ PEERS = {  # the formats that each runs, and its variants
         lambda experts: [vllm_triton(experts, each) for each in VLLM_TILES[experts.format]],
     ),
     "deepgemm": (("bf16", "fp8"), lambda experts: [deep_gemm_grouped(experts, alignment) for alignment in (128, 64)]),
-    "vllm-marlin": (("mxfp4",), lambda experts: [vllm_marlin(experts)]),
+    "vllm-marlin": (MARLIN_FORMATS, lambda experts: [vllm_marlin(experts)]),
     "humming": (("mxfp4",), lambda experts: [humming_indexed(experts), humming_grouped(experts)]),
     "triton_kernels": (("bf16", "mxfp4"), lambda experts: [openai_triton_kernels(experts)]),
 }
