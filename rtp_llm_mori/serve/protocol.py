@@ -1,7 +1,12 @@
 """Request bodies. A field that cannot change the answer is accepted; any other is honoured, or refused by name."""
 
+# ruff: noqa: E402  # an old pydantic would fail at the imports, and not say why
 import re
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from rtp_llm_mori.utils.versions import require
+
+require("pydantic", "2.8", "serve")
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
