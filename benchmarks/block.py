@@ -23,7 +23,7 @@ EXPERTS, K, HIDDEN, INNER, RANKS = 256, 8, 7168, 2048, 8
 CONFIG = MoeConfig(
     hidden_size=HIDDEN, intermediate_size=INNER, expert_num=EXPERTS, moe_k=K, executor="triton", max_tokens_per_rank=16
 )
-TOKENS, BATCHES, SIGMOID = (1, 2, 4, 8, 16), 8, 1
+TOKENS, BATCHES, SIGMOID = (1, 4, 16), 8, 1
 
 
 def random_experts(format, count):

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from rtp_llm_mori.executors.base import Executor
 from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.routers.local import LocalRouter
 from rtp_llm_mori.routers.roll_call import RollCall
 from rtp_llm_mori.spec.plan import Plan
 from rtp_llm_mori.spec.rows import Rows
 from rtp_llm_mori.spec.tag import Tag, TaggedRows
 from rtp_llm_mori.utils.intmath import cdiv
-from rtp_llm_mori.utils.profiling import COMBINE, DISPATCH, EXPERTS, phase
+from rtp_llm_mori.utils.profiling import COMBINE, DISPATCH, EXPERTS, is_profiling, phase
 from rtp_llm_mori.wire import Wire
 
 
@@ -23,24 +24,27 @@ def run_chunks(
     A rank that has run out of tokens still takes part, to serve the others. Returns False if all ranks
     have seen that they are out of step, and have called the rounds off.
     """
-    placement, moe_k = executor.case.placement, tokens.ids.shape[1]
+    case = executor.case
+    in_place = type(router) is LocalRouter and not wire and not is_profiling()
     for start, size, expected_rows in plan.each_round():
         chunk, target = tokens, out
         if plan.rounds > 1:
             span = slice(start, start + size)
             chunk, target = Rows(tokens.x[span], tokens.weights[span], tokens.ids[span]), out[span]
-        chunk = Rows(chunk.x.contiguous(), chunk.weights.contiguous(), chunk.ids.contiguous())
+        x, weights, ids, _, _ = chunk
+        if not (x.is_contiguous() and weights.is_contiguous() and ids.is_contiguous()):
+            chunk = Rows(x.contiguous(), weights.contiguous(), ids.contiguous())
+        expected_pairs = cdiv(expected_rows * case.config.moe_k, case.placement.ep_size)
+        if in_place:  # the rest would do nothing, in a time that shows at decode
+            _execute(executor, chunk, target, expected_pairs)
+            continue
         with phase(DISPATCH):
             if roll_call and roll_call.calls_off(tags := roll_call.gather(tag)):
                 out.fill_(torch.nan)
                 return False
             handle = router.dispatch(TaggedRows.of(wire.encode(chunk) if wire else chunk, tag), size, target)
         with phase(EXPERTS):
-            if placement.local and handle.results.shape[0]:
-                rows = wire.decode(handle.rows) if wire else handle.rows
-                _execute(executor, rows, handle.results, cdiv(expected_rows * moe_k, placement.ep_size))
-            else:
-                handle.results.zero_()
+            _execute(executor, handle.rows, handle.results, expected_pairs, wire)
         with phase(COMBINE):
             router.combine(handle)
             if roll_call:
@@ -48,7 +52,11 @@ def run_chunks(
     return True
 
 
-def _execute(executor: Executor, rows: Rows, results: Tensor, expected_pairs: int) -> None:
+def _execute(executor: Executor, rows: Rows, results: Tensor, expected_pairs: int, wire: Wire | None = None) -> None:
+    if not (executor.case.placement.local and results.shape[0]):
+        results.zero_()
+        return
+    rows = wire.decode(rows) if wire else rows
     if executor.writes_float32 or results.dtype == executor.case.dtype:
         executor.run(rows, results, expected_pairs)
     else:

@@ -23,10 +23,17 @@ class Plan(NamedTuple):
     chunk_size: int
 
     def each_round(self) -> Iterator[Round]:
-        for start in range(0, self.tokens_per_rank, self.chunk_size):
-            size = min(self.chunk_size, self.tokens_per_rank - start)
-            share = cdiv(self.expected_rows * size, self.tokens_per_rank)
-            yield Round(start, size, min(bucket(share), self.row_bound))
+        return iter(_rounds_of(self))
+
+
+@lru_cache(maxsize=1024)
+def _rounds_of(plan: Plan) -> tuple[Round, ...]:
+    rounds = []
+    for start in range(0, plan.tokens_per_rank, plan.chunk_size):
+        size = min(plan.chunk_size, plan.tokens_per_rank - start)
+        share = cdiv(plan.expected_rows * size, plan.tokens_per_rank)
+        rounds.append(Round(start, size, min(bucket(share), plan.row_bound)))
+    return tuple(rounds)
 
 
 def bucket(count: int) -> int:

@@ -8,6 +8,10 @@ DISPATCH, EXPERTS, COMBINE = (f"rtp_llm_mori.{name}" for name in ("dispatch", "e
 _UNMARKED = nullcontext()
 
 
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
 def phase(name: str) -> AbstractContextManager[object]:
     """`record_function` takes microseconds even when nothing is recording."""
     return profiler.record_function(name) if profiler._is_profiler_enabled else _UNMARKED
