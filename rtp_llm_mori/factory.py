@@ -204,11 +204,11 @@ class FusedMoeFactory:
         if speaks:
             _log.info("compiling kernels, which takes minutes the first time")
         with self._steps.one_thread, with_heartbeat(self.coordinator, "compiling kernels"):
-            for layer in self.layers:
+            for layer in {layer.kernels_key(): layer for layer in self.layers[::-1]}.values():
                 start = time.monotonic()
                 layer.warmup()
                 if speaks and (seconds := time.monotonic() - start) > 1:
-                    _log.info(f"compiled layer {layer.index + 1} of {len(self.layers)} in {seconds:.0f} s")
+                    _log.info(f"compiled layer {layer.number}, and those like it, in {seconds:.0f} s")
 
     def close(self) -> None:
         """Wait for the other ranks, raise any error not yet reported, and free what the layers share."""

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rtp_llm_mori.balancing.replicas import LEVELLING_ROUNDS
-from rtp_llm_mori.kernels.expert_map import BLOCK
 from rtp_llm_mori.kernels.runtime.launch import Launch
 from rtp_llm_mori.spec.spare_tables import GOLDEN, PLACES, SpareTables
 from rtp_llm_mori.utils.intmath import cdiv
+
+BLOCK = 256
 
 
 @triton.jit

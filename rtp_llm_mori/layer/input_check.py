@@ -27,9 +27,13 @@ class InputCheck:
 
     def refusal(self, hidden_states: Any, topk_weights: Any, topk_ids: Any, shared_weights: Any) -> ValueError | None:
         """Returned and not raised, because the other ranks must be told or kept moving first."""
-        for (name, width, dtypes), given in zip(self._wanted, (hidden_states, topk_weights, topk_ids), strict=True):
-            if refusal := self._of_matrix(name, given, hidden_states, width, dtypes):
-                return refusal
+        hidden, weights, ids = self._wanted
+        if refusal := (
+            self._of_matrix(hidden_states, hidden_states, *hidden)
+            or self._of_matrix(topk_weights, hidden_states, *weights)
+            or self._of_matrix(topk_ids, hidden_states, *ids)
+        ):
+            return refusal
         if topk_ids.is_cpu and topk_ids.numel() and (largest := int(topk_ids.max())) >= self._expert_num:
             return ValueError(
                 f"topk_ids holds {largest}; ids must be below expert_num ({self._expert_num}), "
@@ -45,10 +49,9 @@ class InputCheck:
                 f"topk picks {rule.moe_k} of {rule.expert_num} experts, and this layer takes "
                 f"{self._moe_k} of {self._expert_num}; build both from one config"
             )
-        name, width, dtypes = self._wanted[0]
         return (
-            self._of_matrix(name, hidden_states, hidden_states, width, dtypes)
-            or self._of_matrix("logits", logits, hidden_states, rule.expert_num, _FLOATS)
+            self._of_matrix(hidden_states, hidden_states, *self._wanted[0])
+            or self._of_matrix(logits, hidden_states, "logits", rule.expert_num, _FLOATS)
             or logits_refusal(rule, bias, logits)
             or (None if shared_weights is None else self._of_shared(shared_weights, hidden_states))
         )
@@ -57,10 +60,10 @@ class InputCheck:
         if not self._has_shared:
             return ValueError("shared_weights is given, and this layer has no shared expert; pass shared= to create")
         column = given[:, None] if isinstance(given, Tensor) and given.ndim == 1 else given
-        return self._of_matrix("shared_weights", column, hidden_states, 1, _FLOATS)
+        return self._of_matrix(column, hidden_states, "shared_weights", 1, _FLOATS)
 
     def _of_matrix(
-        self, name: str, given: Any, hidden_states: Tensor, width: int, dtypes: tuple[torch.dtype, ...]
+        self, given: Any, hidden_states: Tensor, name: str, width: int, dtypes: tuple[torch.dtype, ...]
     ) -> ValueError | None:
         if not isinstance(given, Tensor):
             return ValueError(f"{name} is a {type(given).__name__}; pass a torch.Tensor")

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import profiler
 
 from rtp_llm_mori.comm.step import Steps
 from rtp_llm_mori.config import is_balanced
@@ -18,6 +19,7 @@ from rtp_llm_mori.layer.operators import fused_moe, gated_moe, register, wants_g
 from rtp_llm_mori.layer.tensor_parallel import TpGroup
 from rtp_llm_mori.layer.topk import TopK, route
 from rtp_llm_mori.routers.base import Router
+from rtp_llm_mori.routers.local import LocalRouter
 from rtp_llm_mori.spec.gate_rule import GateRule
 from rtp_llm_mori.spec.plan import Plan
 from rtp_llm_mori.spec.rows import Rows
@@ -37,10 +39,7 @@ class FusedMoe(nn.Module):
         self.index, self.number = index, number  # among the factory's layers, and in the model
         self.strategy, self.router, self.executor, self.expert_map = strategy, router, executor, expert_map
         self.case = case = executor.case
-        expert_num, moe_k = (
-            len(expert_map.counts),
-            expert_map.moe_k,
-        )  # as the model routes, with no spare or shared slot
+        expert_num, moe_k = len(expert_map.counts), expert_map.moe_k  # with no spare or shared slot
         self._steps, self._tp, self._inputs = steps, tp, InputCheck(case, expert_num, moe_k)
         config, placement, device = case.config, case.placement, case.hardware.device
         self._tp_size, self._roll_call, self._out_dtype = config.tp_size, router.roll_call, case.out_dtype
@@ -52,8 +51,11 @@ class FusedMoe(nn.Module):
             dp_rank, dp_size = placement.rank // holders, placement.ep_size // holders
             balance = FakeBalanceExpert(expert_num, moe_k, dp_rank, dp_size, placement.ep_size)
             self.fake_balance = balance.to(device)
-        # Whether the routes that a gate gives are the very ones that this rank sends.
-        self._fuses_gate = not (tp or config.fake_balance_expert or config.weight_on_input or expert_map.is_skipped)
+        sends_as_given = not (tp or config.fake_balance_expert or config.weight_on_input)
+        self._fuses_gate = sends_as_given and not expert_map.is_skipped
+        # With nothing to map, send or convert, a round is one call of the executor, and eager hosts feel the rest.
+        converts = strategy.wire or not (executor.writes_float32 or case.out_dtype == case.dtype)
+        self._is_direct = sends_as_given and expert_map.is_skipped and not converts
         self._router_maps = router.maps_ids and expert_map.shared_slots is None
         self._key = register(self, config, index)
 
@@ -94,6 +96,15 @@ class FusedMoe(nn.Module):
             if self.case.placement.local:
                 with self.expert_map.real_rows.none():
                     self.executor.warmup()
+
+    def kernels_key(self) -> object:
+        """Equal for layers that compile the same kernels. Another package's executor may prepare each layer apart."""
+        executor, case = self.executor, self.case
+        if not type(executor).__module__.startswith("rtp_llm_mori."):
+            return self.index
+        buffers = tuple((name, part.dtype, part.shape) for name, part in executor.named_buffers())
+        kind = (repr(case.config), case.format, case.dtype, case.placement, self.expert_map.is_skipped)
+        return str(self.strategy), kind, buffers, repr(executor.pins)
 
     def extra_repr(self) -> str:
         local, kind = self.case.placement.local, "slots" if is_balanced(self.case.config) else "experts"
@@ -149,6 +160,12 @@ class FusedMoe(nn.Module):
         self, plan: Plan, x: Tensor, weights: Tensor, ids: Tensor, shared_weights: Tensor | None = None,
         refused: bool = False,
     ) -> Tensor:  # fmt: skip
+        is_timed = profiler._is_profiler_enabled or type(self.router) is not LocalRouter  # `bench` wraps the router
+        if self._is_direct and plan.rounds == 1 and x.shape[0] and not is_timed:
+            rows = Rows(x.contiguous(), _usable(weights, x.dtype).contiguous(), ids.contiguous())
+            out = torch.empty_like(rows.x, dtype=self._out_dtype)
+            self.executor.run(rows, out, cdiv(plan.expected_rows * ids.shape[1], self.case.placement.ep_size))
+            return out
         if self.fake_balance is not None:
             ids, weights = torch.empty_like(ids), torch.empty_like(weights)
             self.fake_balance(ids, weights)

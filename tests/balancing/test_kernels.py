@@ -109,8 +109,10 @@ def compiled_for(target):
 
     from rtp_llm_mori.kernels import expert_map, spread
 
+    pointers = "*i64 *bf16 *bf16 *i32 *fp32 *i32 *i64 *i32 i32 *i32 *i32 i32 i32"
+    tables = (8, 8), (384, 512), (1000, 0)
     for kernel, types, constants in (
-        (expert_map.map_ids, "*i64 *bf16 *bf16 *i32 *fp32 *i32 *i64 *i32 i32 *i32 *i32 i32 i32 i32", (8, 9, 256)),
+        *((expert_map.map_ids, pointers, (*table, 8, 9, target[2], target[0] == "cuda")) for table in tables),
         (spread.level_ranks, "*i64 *i64 *fp32 fp32 *i32 *i32 *i32 *i32 *i32", (8, 36, 32, 32, 8, 64, 32)),
         (spread.pick_replicas, "*i32 *fp32 *i32 *i32 *i32 i32", (8, spread.GOLDEN, spread.PLACES, 256)),
     ):
@@ -135,7 +137,9 @@ def counted_by_the_executor(start):
         for tokens, real in ((4, 3), (7, 5), (2, None)):
             batch = random_batch(config, tokens, torch.bfloat16)
             with factory.step(tokens, real_tokens=real):
-                moe(*(part.to(device) for part in batch))
+                out = moe(*(part.to(device) for part in batch)).float().cpu()
+            dist.all_reduce(out)
+            assert row_error(out, reference(config, random_weights(config, "bf16"), *batch)) < tolerance("bf16")
             expected += batch[2][:real][batch[2][:real] >= 0].bincount(minlength=5)
         assert torch.equal(factory.expert_load()[0], expected)
         with pytest.raises(ValueError, match="set rebalance_steps"):

@@ -313,3 +313,11 @@ def test_a_call_from_logits_compiles_whole_and_has_no_backward():
         assert torch.equal(compiled(x), moe(x, *topk(x[:, :8])))
         with pytest.raises(RuntimeError, match="no autograd formula"):
             moe.from_logits(x, x[:, :8].clone().requires_grad_(), topk).sum().backward()
+
+
+def test_a_warm_up_takes_one_layer_of_each_kind():
+    with FusedMoeFactory(CONFIG) as factory, mock.patch.object(TorchExperts, "warmup", autospec=True) as warmup:
+        first, _ = factory.create(WEIGHTS), factory.create(WEIGHTS)
+        others = factory.create(WEIGHTS, swiglu_limit=1), factory.create(random_weights(CONFIG, "fp32"))
+        factory.warmup()
+    assert {call.args[0] for call in warmup.mock_calls} == {moe.executor for moe in (first, *others)}
