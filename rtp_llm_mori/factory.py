@@ -54,6 +54,7 @@ class FusedMoeFactory:
         self.coordinator = coordinator = Coordinator(group, config.timeout_s)
         self.placement = Placement(config.expert_num, coordinator.size, coordinator.rank)
         self.layers: list[FusedMoe] = []
+        self.call_order: list[FusedMoe] | None = None  # the layers of one pass, where that is not each once in order
         self._routers: dict[tuple[object, ...], Router] = {}
         self._tp: TpGroup | None = None
         self._tp_gather = tp_gather
@@ -168,7 +169,7 @@ class FusedMoeFactory:
         if (plan := self._steps.plan) is None:
             raise RuntimeError("no step is open; call idle() inside `with factory.step(0):`, or call drain()")
         if plan.rounds:
-            for layer in self.layers if layers is None else layers:
+            for layer in (self.call_order or self.layers) if layers is None else layers:
                 layer.idle()
 
     def drain(self) -> None:
