@@ -1,5 +1,6 @@
 """Branches, waits and modes."""
 
+from tests.amd.device.memory import Fault
 from tests.amd.device.opcodes import BARRIER, END, opcode, require
 from tests.amd.device.operands import read_scalar
 
@@ -12,6 +13,14 @@ def _timing_or_caches(instruction):
 @opcode(r"s_(barrier|endpgm)")
 def _stop(instruction, name):
     return lambda wave: BARRIER if name == "barrier" else END
+
+
+@opcode(r"s_trap")
+def _trap(instruction):
+    def step(wave):
+        raise Fault("is reached: an assertion failed")
+
+    return step
 
 
 @opcode(r"s_branch")

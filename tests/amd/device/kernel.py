@@ -8,12 +8,13 @@ import numpy as np
 from tests.amd.device import control, lanes, lds, loads, matrix, narrow, scalar, vector  # noqa: F401 (they fill the table)
 from tests.amd.device.assembly import parse
 from tests.amd.device.memory import Fault, Lds, Memory
-from tests.amd.device.numbers import ONES_32, U8, U32, Fp8
+from tests.amd.device.numbers import ONES_32, U8, U16, U32, Fp8
 from tests.amd.device.opcodes import BARRIER, END, Unknown, translate
 from tests.amd.device.operands import register_set
 from tests.amd.device.wave import Wave
 
 FP8 = {"gfx942": Fp8(fnuz=True), "gfx950": Fp8(fnuz=False)}
+PACKET_BYTES = 64
 
 
 class Kernel:
@@ -37,7 +38,9 @@ class Kernel:
             hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
         given = [argument for argument in self.program.arguments if not argument.kind.startswith("hidden")]
         values = dict(zip(given, values, strict=True))
-        block = np.zeros(self.program.settings["kernarg_size"] // 64 * 64 + 64, U8)  # scalar loads may read ahead
+        # Scalar loads may read ahead. The dispatch packet comes last, and of it only the workgroup's size is filled in.
+        block = np.zeros(self.program.settings["kernarg_size"] // 64 * 64 + 64 + PACKET_BYTES, U8)
+        block[-PACKET_BYTES:].view(U16)[2:5] = 64 * waves, 1, 1
         for argument in self.program.arguments:
             offset, size, kind = argument
             value = values.get(argument, hidden.get(kind, 0))
@@ -48,11 +51,13 @@ class Kernel:
 
     def workgroups(self, grid, waves, lds_bytes, block, memory):
         """The waves of each, with the scalar registers that the kernel's settings ask for."""
-        settings, address = self.program.settings, block.ctypes.data
-        null = [0, 0]  # for the packet, the queue and the dispatch's id, so that reading through them faults
+        settings = self.program.settings
+        arguments, packet = ([at & ONES_32, at >> 32] for at in (block.ctypes.data, block[-PACKET_BYTES:].ctypes.data))
+        null = [0, 0]  # for the queue and the dispatch's id, so that reading through them faults
         scalars = [
-            *null * (settings["user_sgpr_dispatch_ptr"] + settings["user_sgpr_queue_ptr"]),
-            *(address & ONES_32, address >> 32),
+            *packet * settings["user_sgpr_dispatch_ptr"],
+            *null * settings["user_sgpr_queue_ptr"],
+            *arguments,
             *null * settings["user_sgpr_dispatch_id"],
             *block.view(U32)[: settings.get("user_sgpr_kernarg_preload_length", 0)].tolist(),
         ]
