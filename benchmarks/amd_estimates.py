@@ -9,7 +9,7 @@ from importlib.metadata import version
 from tabulate import tabulate
 
 from tests.amd.estimates import default_estimates
-from tests.kernels.layers import FORMATS
+from tests.amd.running import FORMATS
 
 HEADERS = ("format", "matrix", "tile", "warps", "registers", "LDS KB", "programs a CU", "KB in flight")
 CYCLES = ("matrix cycles", "vector cycles", "LDS cycles")

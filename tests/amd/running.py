@@ -3,10 +3,12 @@
 import pytest
 
 from tests.amd.device import driver
+from tests.kernels import layers
 from tests.kernels.layers import Layer, needs_triton
 from tests.ranks import interpreting, run_ranks
 
 ARCHS = ("gfx942", "gfx950")
+FORMATS = (*layers.FORMATS, "nvfp4", "int4")  # `test_4bit.py` executes the other INT4 formats with one tile
 
 
 def on_both(test):

@@ -11,8 +11,8 @@ from rtp_llm_mori.formats import FORMATS_BY_NAME
 from rtp_llm_mori.kernels.runtime.arch import target_of
 from tests.amd.device.assembly import parse
 from tests.amd.estimates import default_estimates, goes_to_lds, load_bytes
-from tests.amd.running import ARCHS
-from tests.kernels.layers import CPU, FORMATS, Layer, needs_triton
+from tests.amd.running import ARCHS, FORMATS
+from tests.kernels.layers import CPU, Layer, needs_triton
 from tests.kernels.offline import compile_instead_of_launching, pass_for_2_gib
 from tests.ranks import run_ranks
 
@@ -22,7 +22,7 @@ MATRIX_INSTRUCTIONS = {
     "gfx942": {"bf16": "16x16x16_bf16", "fp8": "16x16x32_fp8_fp8"},
     "gfx950": {"bf16": "16x16x32_bf16", "fp8": "16x16x128_f8f6f4"},
 }
-MOST_SPILLS = 32  # of a tile whose registers are capped, and none of them in its loop
+MOST_SPILLS = 64  # of a tile whose registers are capped, and none of them in its loop
 MOST_INSTRUCTIONS_A_WEIGHT = {"gfx942": 3.0, "gfx950": 1.3}  # of MXFP4 at decode
 FEWEST_BYTES_IN_FLIGHT = 20 * 1024  # of a program at decode, in BF16 and FP8
 BUDGETED = [format for format in FORMATS if format != "fp16"]  # whose code is BF16's

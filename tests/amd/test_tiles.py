@@ -9,8 +9,8 @@ import torch
 from rtp_llm_mori.measure.reference import row_errors
 from rtp_llm_mori.measure.rounding import rounded_output
 from rtp_llm_mori.spec.rows import Rows
-from tests.amd.running import on_amd, on_both
-from tests.kernels.layers import FORMATS, Layer
+from tests.amd.running import FORMATS, on_amd, on_both
+from tests.kernels.layers import Layer
 from tests.kernels.offline import default_tiles, pass_for_2_gib
 
 FULL, NARROW, FOREIGN = 4, 5, 0  # of six experts the last three are local, so one is idle

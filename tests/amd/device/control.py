@@ -2,7 +2,7 @@
 
 from tests.amd.device.memory import Fault
 from tests.amd.device.opcodes import BARRIER, END, opcode, require
-from tests.amd.device.operands import read_scalar
+from tests.amd.device.operands import read_scalar, write_scalar
 
 
 @opcode(r"s_nop|v_nop|s_setprio|s_sleep|buffer_inv|buffer_wbl2", "sc0 sc1")
@@ -21,6 +21,13 @@ def _trap(instruction):
         raise Fault("is reached: an assertion failed")
 
     return step
+
+
+@opcode(r"s_getpc_b64")
+def _program_counter(instruction):
+    """Code and its constants have no address here, but an assertion tests that its message has one."""
+    write = write_scalar(instruction.operands[0])
+    return lambda wave: write(wave, 4096)
 
 
 @opcode(r"s_branch")

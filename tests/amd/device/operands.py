@@ -41,6 +41,8 @@ def register_set(*texts):
 
 
 def _constant(text, size):
+    if "@rel32" in text:  # a symbol's distance from the program counter
+        return 0
     if "." in text:
         return int(np.array(float(text), f"f{size}").view(f"u{size}"))
     return int(text, 0) & (ONES_64 if size == 8 else ONES_32)
