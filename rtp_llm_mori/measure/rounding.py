@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rtp_llm_mori.formats import Quantization
+from rtp_llm_mori.formats import NVFP4, Quantization
 from rtp_llm_mori.formats.fp8 import FP8_BLOCK_SIZE, Fp8
 from rtp_llm_mori.kernels.gemm.repack import inner_dtype, result_dtype
 from rtp_llm_mori.measure.reference import Arithmetic, expert_sum
@@ -19,7 +19,8 @@ class KernelArithmetic(Arithmetic):
         self._quantization = case.activation_quantization if isinstance(case.format, Fp8) else None
         # On a GPU float64 is slow, and the matrix units' own sums are no better than float32's.
         self.dtype = torch.float64 if case.hardware.device.type == "cpu" else torch.float32
-        self.weight_dtype = torch.float32 if self._quantization else case.dtype
+        # FP8 and NVFP4 weights are exact in the kernels, which apply their float32 scales to the sums.
+        self.weight_dtype = torch.float32 if self._quantization or case.format == NVFP4 else case.dtype
 
     def tokens(self, x: Tensor) -> Tensor:
         return self._through_fp8(x, self._quantization.block_size(x.shape[1])) if self._quantization else x

@@ -25,7 +25,11 @@ def agrees(device, format, fields):
 @needs_triton
 @pytest.mark.parametrize(
     ("format", "fields"),
-    [*((format, {}) for format in FORMATS), ("fp8_block", {"activation": "gpt_oss", "activation_dtype": "float16"})],
+    [
+        *((format, {}) for format in dict.fromkeys([*FORMATS, "nvfp4", "int4"])),
+        ("fp8_block", {"activation": "gpt_oss", "activation_dtype": "float16"}),
+        ("int4_g64_zp", {"activation": "situ", "activation_dtype": "float16"}),
+    ],
 )
 def test_interpreted_kernels_give_nearly_the_same_bits(format, fields):
     in_interpreter(agrees, format, fields)
