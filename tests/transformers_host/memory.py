@@ -15,8 +15,10 @@ from tests.ranks import run_ranks
 from tests.transformers_host.checkpoints import small_checkpoint
 from tests.transformers_host.granite import GRANITE
 from tests.transformers_host.quantized import quantized_copy
+from tests.transformers_host.test_published import PUBLISHED
 
 SHAPE = {"dtype": torch.bfloat16, "hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 64}
+FOUR_BITS = {format: layout for family, format, layout in PUBLISHED if family == "kimi_k25"}
 
 
 def resident_mib(field):
@@ -44,9 +46,11 @@ if __name__ == "__main__":
     show("Granite to MXFP4", GRANITE, "mxfp4")
     for family, layout, experts in [
         ("qwen3_moe", "fp8_block", {"num_experts": 32, "moe_intermediate_size": 512}),
+        ("qwen3_moe", "int4", {"num_experts": 32, "moe_intermediate_size": 512}),
+        ("qwen3_moe", "nvfp4", {"num_experts": 32, "moe_intermediate_size": 512}),
         ("gpt_oss", "gpt_oss_mxfp4", {"num_local_experts": 32, "intermediate_size": 512}),
     ]:
         with tempfile.TemporaryDirectory() as folder:
             plain = small_checkpoint(Path(folder, "plain"), family, shard_size="9GB", **SHAPE, **experts)
             show(family, plain)
-            show(layout, quantized_copy(plain, Path(folder, "packed"), layout))
+            show(layout, quantized_copy(plain, Path(folder, "packed"), FOUR_BITS.get(layout, layout)))

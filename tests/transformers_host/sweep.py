@@ -48,6 +48,7 @@ SPECIAL = {
     "gemma4_text": {"enable_moe_block": True},
     "glm4v_moe_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "hunyuan_v1_moe": {"head_dim": 16},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
     "inkling_vision": {"patch_size": 4, "n_layers": 2},
     "kolibri1_1": _OWN_CACHES
     | {"index_layers": [], "index_num_heads": 1, "layer_types": ["sliding_attention"] * LAYERS},
@@ -89,10 +90,13 @@ def shrunk(config):
     return changes | SPECIAL.get(config.model_type, {})
 
 
+def auto_class(family):
+    is_causal = family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+
+
 def verdict(family, folder):
-    auto = AutoModelForCausalLM
-    if family not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        auto = AutoModelForImageTextToText
+    auto = auto_class(family)
     inputs = {"input_ids": random_tokens(2, 9)}
     inputs |= {"decoder_input_ids": random_tokens(2, 8)} if family == "diffusion_gemma" else {"use_cache": False}
     try:
@@ -115,9 +119,9 @@ def verdict(family, folder):
     for layer in model.moe_factory.layers:
         layer.register_forward_pre_hook(lambda layer, _: calls.append(layer.index))
     error = ((model(**inputs).logits - expected).norm() / expected.norm()).item()
-    # A family may skip layers, or have two stacks that each run them all.
-    rounds = (calls[: len(set(calls))], calls[len(set(calls)) :])
-    in_order = bool(calls) and all(each == sorted(set(each)) for each in rounds)
+    # A family may skip its vision experts, or have two stacks that each make a pass.
+    order = [layer.index for layer in model.moe_factory.call_order]
+    in_order = calls == {"ernie4_5_vl_moe": order[::2], "diffusion_gemma": order * 2}.get(family, order)
     return f"matches: {error:.0e}" if error < 1e-4 and in_order else f"WRONG: {error:.0e}, layers {calls}"
 
 

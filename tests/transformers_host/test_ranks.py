@@ -23,7 +23,7 @@ from tests.transformers_host.checkpoints import (
     stock_model,
     write_tensors,
 )
-from tests.transformers_host.sweep import verdict
+from tests.transformers_host.sweep import families, verdict
 from tests.transformers_host.test_families import llama4_checkpoint
 
 
@@ -167,8 +167,28 @@ def check_unusual_families(llama4, ernie, diffusion):
 @torch.no_grad()
 def test_families_that_weigh_inputs_skip_experts_or_share_them_stay_in_step(tmp_path):
     folders = [tmp_path / family for family in ("ernie4_5_vl_moe", "diffusion_gemma")]
+    if not {folder.name for folder in folders} <= set(families()):
+        pytest.skip("this Transformers lacks one")
     assert all("matches" in verdict(folder.name, folder) for folder in folders)
     run_ranks(2, check_unusual_families, llama4_checkpoint(tmp_path / "llama4"), *folders)
+
+
+def check_looped_layers(folder):
+    model, tokens = from_pretrained(folder, device="cpu"), random_tokens(1, 5)
+    with model.moe_factory as factory:
+        assert len(factory.call_order) > len(factory.layers)
+        if dist.get_rank() == 0:
+            ours, theirs = (it(tokens, use_cache=False).logits for it in (model, stock_model(folder)))
+            torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
+        factory.drain()
+
+
+@torch.no_grad()
+def test_an_idle_rank_follows_a_model_that_repeats_layers(tmp_path):
+    if "inkling2_loop_text" not in families():
+        pytest.skip("this Transformers lacks it")
+    assert "matches" in verdict("inkling2_loop_text", tmp_path)
+    run_ranks(2, check_looped_layers, tmp_path)
 
 
 def load_own_copy(folders):

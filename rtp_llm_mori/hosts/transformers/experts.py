@@ -141,7 +141,7 @@ def claim_experts(model: Any, layers: dict[str, StoredExperts], tensors: dict[st
             unknown = conversions - {"MergeModulelist", "Concatenate", _BY_MODALITY}
         elif found := _STACK.fullmatch(target):
             layer, expert, part = layer_at(found[1]), None, found[2] + (found[3] or "")
-            unknown = conversions - {"Transpose", "Interleave"}
+            unknown = conversions - {"Transpose", "Interleave", "Inkling2LoopDequantizeExperts"}  # idle if unquantised
             if unknown == {"Concatenate"} and (half := re.search(r"\.(gate|up)_proj\.weight$", name)):
                 part, unknown = half[1], set()
         if not found or not layer:

@@ -1,10 +1,12 @@
 """What a few families need before they look like the rest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from rtp_llm_mori import FusedMoe
 
 
 def standardize(model: Any) -> None:
@@ -45,6 +47,16 @@ def untie_experts(model: Any, paths: Collection[str]) -> dict[str, str]:
             tied[path] = source.rpartition(".")[0]
             del model.all_tied_weights_keys[target]
     return tied
+
+
+def call_order(config: Any, layers: Sequence[FusedMoe]) -> list[FusedMoe]:
+    """The layers of one pass. Inkling2-Loop runs its middle ones several times."""
+    config = config.get_text_config()
+    if not hasattr(config, "loop_num_passes"):
+        return list(layers)
+    start, end = config.loop_layer_index_start, config.loop_layer_index_end
+    numbers = [*range(start), *list(range(start, end)) * config.loop_num_passes, *range(end, config.num_hidden_layers)]
+    return [layer for number in numbers for layer in layers if layer.number == number]
 
 
 def serve_skipped_experts(model: nn.Module) -> None:

@@ -17,7 +17,7 @@ from rtp_llm_mori.hosts.transformers.checkpoint import check_scaled, list_tensor
 from rtp_llm_mori.hosts.transformers.dense import load_dense, without_unused
 from rtp_llm_mori.hosts.transformers.description import activation_fields, experts_schemes
 from rtp_llm_mori.hosts.transformers.experts import StoredExperts, claim_experts
-from rtp_llm_mori.hosts.transformers.families import serve_skipped_experts, untie_experts
+from rtp_llm_mori.hosts.transformers.families import call_order, serve_skipped_experts, untie_experts
 from rtp_llm_mori.hosts.transformers.hub import ModelFiles
 from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
 from rtp_llm_mori.hosts.transformers.model_config import experts_modules, layer_fields, layer_numbers
@@ -79,7 +79,7 @@ def from_pretrained(
         factory = on_failure.enter_context(FusedMoeFactory(config, group))
         _load_weights(model, layers, files, quant_config, factory, device, bool(quantize))
         on_failure.pop_all()
-    model.moe_factory = factory
+    model.moe_factory, factory.call_order = factory, call_order(model.config, factory.layers)
     model.save_pretrained = _refuse_saving
     for path, source in tied.items():
         model.set_submodule(path, model.get_submodule(source))
