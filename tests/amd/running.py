@@ -9,10 +9,7 @@ from tests.ranks import interpreting, run_ranks
 
 ARCHS = ("gfx942", "gfx950")
 FORMATS = (*layers.FORMATS, "nvfp4", "int4")  # `test_4bit.py` executes the other INT4 formats with one tile
-
-
-def on_both(test):
-    return pytest.mark.amd_interpreted(needs_triton(pytest.mark.parametrize("arch", ARCHS)(test)))
+on_both = [pytest.mark.amd_interpreted, needs_triton, pytest.mark.parametrize("arch", ARCHS)]  # for `pytestmark`
 
 
 def start(arch, **options):

@@ -1,15 +1,12 @@
 """The tests of the kernels' contracts, with their code for AMD executed.
 
-To cover a new kernel, add its scenario to SCENARIOS with the kernel's name. The last test fails until it is there.
+To cover a new kernel, add its scenario to SCENARIOS with the kernel's name. `test_coverage.py` fails until it is there.
 """
 
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-import rtp_llm_mori
 from rtp_llm_mori.kernels.runtime.arch import target_of
 from rtp_llm_mori.routers.mori.packing import FusedPacking
 from tests import test_tag_kernels as tag
@@ -25,7 +22,7 @@ from tests.mori import test_packing as packing
 from tests.ranks import interpreting
 from tests.topk import test_kernel as topk
 
-HOPPER_ONLY = {"quantize_to_pairs"}
+pytestmark = on_both
 
 
 def odd_sizes(device, arch):
@@ -109,14 +106,6 @@ SCENARIOS = {
 }
 
 
-@on_both
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_contract_holds(arch, scenario):
     assert on_amd(arch, scenario, arch) >= SCENARIOS[scenario]
-
-
-def test_every_kernel_is_executed():
-    sources = "".join(path.read_text() for path in Path(rtp_llm_mori.__file__).parent.rglob("*.py"))
-    launched = set(re.findall(r"\bLaunch\(\s*(?:\w+\.)?(\w+),", sources))
-    kernels = {name for name in launched if f"def {name}(" in sources}
-    assert "grouped_gemm" in kernels and kernels <= HOPPER_ONLY.union(*SCENARIOS.values())

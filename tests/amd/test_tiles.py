@@ -13,6 +13,8 @@ from tests.amd.running import FORMATS, on_amd, on_both
 from tests.kernels.layers import Layer
 from tests.kernels.offline import default_tiles, pass_for_2_gib
 
+pytestmark = on_both
+
 FULL, NARROW, FOREIGN = 4, 5, 0  # of six experts the last three are local, so one is idle
 
 
@@ -51,7 +53,6 @@ def tiles(device, format, chosen=slice(None)):
         assert_agrees(layer_for(device, format, gate_up, down), ids[order].view(rows, 2))
 
 
-@on_both
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_default_tile(arch, format):
     on_amd(arch, tiles, format)
@@ -62,7 +63,6 @@ def past_2_gib(device, format):
     tiles(device, format, slice(-1, None))
 
 
-@on_both
 @pytest.mark.parametrize("format", ["bf16", "mxfp4"])
 def test_the_widest_tile_with_64_bit_addresses(arch, format):
     on_amd(arch, past_2_gib, format)
