@@ -63,7 +63,11 @@ def test_what_cannot_be_read_is_known_from_the_parameters(dtype, extra, is_shard
 
 def test_experts_that_the_plugin_did_not_take_stop_the_engine():
     dense = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
-    check_attached(torch.nn.ModuleDict({"shared_experts": dense, "experts": module_of({"w13_weight": torch.empty(0)})}))
+    check_attached(
+        torch.nn.ModuleDict(
+            {"shared_experts": dense, "w13": dense[0], "experts": module_of({"w13_weight": torch.empty(0)})}
+        )
+    )
     for experts in (dense, module_of({"w13_weight": torch.ones(1)}), module_of({"gate_up_proj": torch.ones(1)})):
         with pytest.raises(ValueError, match=r"could not attach to every MoE layer: ModuleDict keeps experts\."):
             check_attached(torch.nn.ModuleDict({"experts": experts}))

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -55,6 +56,11 @@ def _share_shared_experts(stock, *args, **kwargs):
     stock(*args, **kwargs | {"fused_shared_experts_scaling_factor": 1 / get_parallel().moe_ep_size})
 
 
+def _as_on_nvidia(stock, *args, **kwargs):
+    with mock.patch.object(glm4_moe, "_is_cuda", True):
+        return stock(*args, **kwargs)
+
+
 def refusals(folder, variables, settings):
     os.environ.update(variables)
     arguments = ServerArgs(model_path=str(folder), **SMALL | settings)
@@ -92,6 +98,9 @@ def serve(folder, variables, settings, batches):
         for name in ("forward_extend", "forward_decode"):
             wrap(TorchNativeAttnBackend, name, lambda stock, *args, sinks, **kwargs: stock(*args, **kwargs))
     load_plugins()
+    if variables.get("SCALE_AS_ON_NVIDIA"):  # where GLM leaves the routed scale to the experts
+        import_module("rtp_llm_mori.hosts.sglang.method").is_cuda = lambda: True
+        wrap(glm4_moe.Glm4MoeSparseMoeBlock, "forward_normal", _as_on_nvidia)
     _report_to(folder)
     engine, answers = Engine(model_path=str(folder), **SMALL | settings), []
     try:

@@ -22,7 +22,7 @@ COLLECTIVES = ON | {"RTP_LLM_MORI_ROUTER": "torch_distributed"}
 TP, EP = {"tp_size": 2}, {"tp_size": 2, "ep_size": 2}
 SENT, DP = {"moe_a2a_backend": "mori"}, {"attn_dp_size": 2}
 LAYOUTS = {
-    "one rank": ("glm4_moe", ON, {}, "local"),
+    "one rank": ("glm4_moe", ON | {"SCALE_AS_ON_NVIDIA": "1"}, {}, "local"),
     "sharded experts": ("glm4_moe", ON, TP, "local"),
     "fused shared experts": ("glm4_moe", ON, EP | {"enforce_shared_experts_fusion": True}, "local"),
     "slices over MoRI": ("glm4_moe", MORI, EP, "mori_intranode"),

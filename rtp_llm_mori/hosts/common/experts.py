@@ -15,7 +15,7 @@ from rtp_llm_mori.hosts.common.ranks import Ranks, for_draft
 from rtp_llm_mori.hosts.common.weights import take_weights
 from rtp_llm_mori.utils.intmath import cdiv
 
-_EXPERT_WEIGHT = re.compile(r"(^|[._])w13|\bexperts\.(\d+\.|gate_up|down)")
+_EXPERT_WEIGHT = re.compile(r"\bw13_\w+$|\bexperts\.(\d+\.|gate_up|down)")
 _GATE = re.compile(r"\b(gate|router)(\.layer)?\.weight$")
 
 
@@ -91,7 +91,8 @@ class Factories:
         check_attached(model)
         gates = {name: weight.data for name, weight in model.named_parameters() if _GATE.search(name)}
         for factory in filter(used.__contains__, self._factories.values()):
-            agree_on_checkpoint(factory.coordinator, replicated=gates)
+            whole = {name: gate for name, gate in gates.items() if len(gate) == factory.config.expert_num}
+            agree_on_checkpoint(factory.coordinator, replicated=whole)  # another kind of gate may be sharded
             factory.warmup()
         torch.cuda.empty_cache()  # an engine gives its KV cache what the driver calls free
 

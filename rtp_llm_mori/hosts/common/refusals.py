@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 REPACKED = "the plugin keeps the experts in a layout and a place of its own"
 OWN_BALANCER = "the plugin has placement_file, redundant_expert and rebalance_steps for that (docs/balancing.md)"
+VARIES = "the plugin's rounding depends on the size of the batch"
 AS_STORED = "the plugin needs weights as checkpoints store them"
 # The engines' other loaders bring weights that have already been rewritten for a kernel.
 CHECKPOINT_LOADERS = (

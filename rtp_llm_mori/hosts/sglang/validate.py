@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parall
 from rtp_llm_mori import MoeConfig
 from rtp_llm_mori.hosts.common.hooks import find
 from rtp_llm_mori.hosts.common.ranks import need_expert_parallelism
-from rtp_llm_mori.hosts.common.refusals import AS_STORED, CHECKPOINT_LOADERS, OWN_BALANCER, REPACKED, refuse
+from rtp_llm_mori.hosts.common.refusals import AS_STORED, CHECKPOINT_LOADERS, OWN_BALANCER, REPACKED, VARIES, refuse
 
 _OVERLAP = "overlapping batches cannot share the router's buffers"
 _FIXED = "the plugin's ranks are fixed at start-up"
@@ -16,6 +16,7 @@ _FIXED = "the plugin's ranks are fixed at start-up"
 _SETTINGS = (
     (get_exec, "overlap.enable_two_batch_overlap", [False], _OVERLAP),
     (get_exec, "overlap.enable_single_batch_overlap", [False], _OVERLAP),
+    (get_exec, "deterministic.enable_deterministic_inference", [False], VARIES),
     (get_exec, "moe.enable_eplb", [False], OWN_BALANCER),
     (get_exec, "moe.ep_num_redundant_experts", [0], OWN_BALANCER),
     (get_exec, "moe.init_expert_location", ["trivial"], OWN_BALANCER),

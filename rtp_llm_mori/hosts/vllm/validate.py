@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from vllm import envs
+
 from rtp_llm_mori import MoeConfig
 from rtp_llm_mori.hosts.common.ranks import need_expert_parallelism
-from rtp_llm_mori.hosts.common.refusals import AS_STORED, CHECKPOINT_LOADERS, OWN_BALANCER, REPACKED, refuse
+from rtp_llm_mori.hosts.common.refusals import AS_STORED, CHECKPOINT_LOADERS, OWN_BALANCER, REPACKED, VARIES, refuse
 
 # Where vLLM keeps a setting, its flag, and why it must stay off. A release that lacks one cannot turn it on.
 _SWITCHES = (
@@ -38,6 +40,8 @@ def _engine(config: Any) -> Iterator[str]:
             yield f"{flag} is set, and {why}; leave it out"
     if (loader := config.load_config.load_format) not in CHECKPOINT_LOADERS:
         yield f"--load-format is {loader}, and {AS_STORED}; leave it out"
+    if envs.VLLM_BATCH_INVARIANT:
+        yield f"VLLM_BATCH_INVARIANT is set, and {VARIES}; unset it"
     if (backend := config.kernel_config.moe_backend) != "auto":
         yield f"--moe-backend is {backend}, which the plugin would replace; leave it out"
 
