@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Tokens a second in vLLM, with the plugin and without, on one GPU.
 
-All engines start side by side and are then timed one at a time. After that each starts once more, with warm
-caches, for the loading times. At 16 layers they need about 110 GiB together.
+All engines start side by side and are then timed, and then profiled, one at a time. After that each starts once
+more, with warm caches, for the loading times.
+At 16 layers they need about 110 GiB together.
 """
 
 import json
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean, mean
 
@@ -19,11 +21,13 @@ from models import MODELS, write_config
 
 SIDES = {"stock": "0", "plugin": "1"}
 WITH_REFERENCE = "gpt-oss-mxfp4"
-TIMING_S = 4  # kept for each engine: one that starts later is given up, so that the others are still timed
+TIMING_S = 8  # kept for each engine: one that starts later is given up, so that the others are still timed
 
 
 def launch(args: Namespace, job: str, model: str, side: str) -> subprocess.Popen:
     name = args.folder / f"{model}.{side}{'.warm' if job == 'start' else ''}"
+    # The runner that later releases always use. With 0.26's default, a decode step waits for the CPU.
+    defaults = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
     variables = {
         "RTP_LLM_MORI": SIDES.get(side, "0"),
         "VLLM_CACHE_ROOT": str(args.cache / f"{model}.{side}"),
@@ -33,7 +37,7 @@ def launch(args: Namespace, job: str, model: str, side: str) -> subprocess.Popen
     command = [sys.executable, script, job, args.cache / model, f"{name}.json", f"--repeats={args.repeats}"]
     with open(f"{name}.log", "w") as log:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-        return subprocess.Popen(command, env=os.environ | variables, bufsize=0, **pipes)
+        return subprocess.Popen(command, env=defaults | dict(os.environ) | variables, bufsize=0, **pipes)
 
 
 def answers(process: subprocess.Popen, deadline: float) -> bool:
@@ -44,23 +48,30 @@ def answers(process: subprocess.Popen, deadline: float) -> bool:
     return False
 
 
+def takes_turn(process: subprocess.Popen, deadline: float) -> bool:
+    with suppress(BrokenPipeError):
+        process.stdin.write(b"\n")
+    return answers(process, deadline)
+
+
 def measure(args: Namespace) -> None:
     began, engines = time.monotonic(), [(model, side) for model in args.models for side in SIDES]
     deadline = began + args.seconds
     for model in args.models:
         write_config(args.cache / model, model, args.layers)
-    started = [launch(args, "profile" if args.profile else "speed", *engine) for engine in engines]
+    started = [launch(args, "speed", *engine) for engine in engines]
     if WITH_REFERENCE in args.models:
         started.append(launch(args, "reference", WITH_REFERENCE, "float32"))
     ready = [process for process in started if answers(process, deadline - TIMING_S * len(engines))]
     print(f"{len(ready)} of {len(engines)} engines are ready after {time.monotonic() - began:.0f} s", flush=True)
-    for process in ready:
-        process.stdin.write(b"go\n")
-        answers(process, deadline)
+    timed = [process for process in ready if takes_turn(process, deadline)]
+    print(f"{len(timed)} are timed after {time.monotonic() - began:.0f} s", flush=True)
+    for process in timed:
+        takes_turn(process, deadline)
     for process in started:
         process.kill()
         process.wait()
-    if not args.profile:
+    if len(timed) == len(engines):
         for process in [launch(args, "start", *engine) for engine in engines]:
             answers(process, deadline)
             process.wait()
@@ -95,7 +106,7 @@ def report(folder: Path, model: str) -> bool:
         for requests, kernels in cold.get("profiles", {}).items():
             total = sum(time for _, time in kernels.values())
             print(f"  {side}, a decode step of {requests}: {total:.0f} us in kernels")
-            for name, (launches, microseconds) in list(kernels.items())[:10]:
+            for name, (launches, microseconds) in list(kernels.items())[:6]:
                 print(f"    {microseconds:7.0f} us {launches:5.0f} x {name[:60]}")
     if not is_whole:
         print(f"  an engine failed or ran out of time; see {folder}/{model}.*.log")
@@ -110,7 +121,6 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=5, help="of each workload; the median counts")
     parser.add_argument("--seconds", type=float, default=900, help="after which every engine is stopped")
-    parser.add_argument("--profile", action="store_true", help="list a decode step's kernels, and start only once")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     if any(args.folder.glob("*.json")):

@@ -1,4 +1,4 @@
-"""One vLLM engine, for compare.py. It says `ready` on standard output, and times itself once it reads a line."""
+"""One vLLM engine, for compare.py. Before each measurement it prints a line, and waits for one in return."""
 
 import json
 import os
@@ -28,9 +28,13 @@ SETTINGS = {
 
 class Engine:
     def __init__(self, folder: Path, settings: dict) -> None:
-        from vllm import LLM
+        from vllm import LLM, ModelRegistry
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+        from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+        from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
+        for model in (GptOssForCausalLM, Qwen3MoeForCausalLM):  # or vLLM would inspect it in a new process
+            ModelRegistry.register_model(model.__name__, model)
         load_model, self.seconds = DummyModelLoader.load_model, {}
 
         def timed_load(*args, **kwargs):
@@ -76,7 +80,7 @@ class Engine:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             self.generate(prompts(requests, 1, self.vocabulary), steps)
         kernels = sorted(profiler.key_averages(), key=lambda it: -it.self_device_time_total)
-        return {it.key: (it.count / steps, it.self_device_time_total / steps) for it in kernels[:30]}
+        return {it.key: (it.count / steps, it.self_device_time_total / steps) for it in kernels}
 
 
 def _device() -> torch.device:
@@ -85,7 +89,7 @@ def _device() -> torch.device:
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["speed", "profile", "start", "reference"])
+    parser.add_argument("job", choices=["speed", "start", "reference"])
     parser.add_argument("folder", type=Path, help="of the model's config")
     parser.add_argument("result", type=Path)
     parser.add_argument("--repeats", type=int)
@@ -96,6 +100,10 @@ def main() -> None:
     def record(**found) -> None:
         result.update(found)
         args.result.write_text(json.dumps(result))
+
+    def wait_for_turn() -> None:
+        print(file=to_parent, flush=True)
+        sys.stdin.readline()
 
     texts = prompts(4, 128, json.loads((args.folder / "config.json").read_text())["vocab_size"])
     if args.job == "reference":
@@ -109,16 +117,14 @@ def main() -> None:
     record(logprobs=engine.logprobs(texts))
     for requests, length, count in WORKLOADS:
         engine.tokens_a_second(requests, length, min(count, 8), repeats=1)
-    print("ready", file=to_parent, flush=True)
-    sys.stdin.readline()
+    wait_for_turn()
     speeds = {}
     for requests, length, count in WORKLOADS:
         speeds[f"{requests} x ({length}, {count})"] = engine.tokens_a_second(requests, length, count, args.repeats)
         record(speeds=speeds)
-    if args.job == "profile":
-        record(profiles={requests: engine.profile(requests) for requests in (1, 128)})
-    print("done", file=to_parent, flush=True)
-    sys.stdin.readline()  # an engine that exits would disturb the next one's timing
+    wait_for_turn()
+    record(profiles={requests: engine.profile(requests) for requests in (1, 16, 128)})
+    wait_for_turn()  # an engine that exits would disturb the next
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from tests.engines.models import LAYERS, LONG, SHORT, Request, checkpoint
 from tests.vllm_host.test_layouts import DP, EP, ON, TP, serve
 
 DECODING = Request(LONG.prompt, 12)
+VARIABLES = ON | {"RTP_LLM_MORI_MAX_TOKENS_PER_RANK": "64", "VLLM_USE_V2_MODEL_RUNNER": "1"}
 GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 8, 32]}}
 
 
@@ -20,6 +21,6 @@ GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 8, 32]}}
 )
 def test_replays_answer_like_transformers_inside_steps(tmp_path, settings, requests):
     folder = checkpoint(tmp_path, "qwen3_moe", torch.bfloat16, hidden_size=128, moe_intermediate_size=128)
-    for seen in serve(folder, folder, ON, settings | GRAPHS, requests, exact=False):
+    for seen in serve(folder, folder, VARIABLES, settings | GRAPHS, requests, exact=False):
         assert len(seen.plans) >= DECODING.count
         assert seen.calls < LAYERS * len(seen.plans) / 2  # a replay calls no layer
