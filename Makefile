@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet
 SOURCES := pyproject.toml setup.py $(wildcard cpp/*.cc cpp/*.h bindings/*.cc)
 ENGINES := vllm sglang
 
-.PHONY: demo test test-engines $(ENGINES:%=test-%) test-exporters budgets lint install torch
+.PHONY: demo test test-engines $(ENGINES:%=test-%) test-exporters test-mori-kernels budgets lint install torch
 
 demo: install
 	$(BIN)/rtp-llm-mori generate --model $(MODEL) --ep_size 2 --max_new_tokens 48 \
@@ -29,6 +29,10 @@ $(ENGINES:%=test-%): test-%: .venv/%/.ready .venv/.dev .venv/mori
 # Checkpoints written by the quantisers' own libraries. One of them ships a package named tests, so they stay apart.
 test-exporters: .venv/.dev .venv/exporters
 	PYTHONPATH=.:.venv/exporters OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/transformers_host/test_exporters.py
+
+# MoRI's own kernels, compiled from its wheel's sources and executed on the AMD test device.
+test-mori-kernels: .venv/.dev .venv/mori .venv/clang
+	MORI_CLANG=.venv/clang/bin/clang++-22 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/amd/mori
 
 # RTP-LLM's and AITER's ROCm builds bring Triton 3.7, so the code that it makes for AMD cards has budgets too.
 budgets: .venv/.dev .venv/triton-3.7
@@ -63,6 +67,9 @@ torch: | $(BIN)/python
 # The tests run MoRI's released Python layer over a double, so any machine can use this wheel.
 .venv/mori: | $(BIN)/python
 	$(PIP) --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux_2_39_x86_64 --target $@ amd-mori==1.2.4
+
+.venv/clang: | $(BIN)/python
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge clang-22
 
 .venv/triton-3.7: | $(BIN)/python
 	$(PIP) --no-deps --target $@ triton==3.7.0
