@@ -72,6 +72,8 @@ def families():
     root = Path(transformers.__file__).parent / "models"
     using = {file.parent.name for file in root.glob("*/modeling_*.py") if "@use_experts_impl" in file.read_text()}
     known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if transformers.__version__.startswith("5.17."):
+        using.discard("diffusion_gemma")  # its default config cannot be built there
     return sorted(name for name in known if configuration_auto.model_type_to_module_name(name) in using)
 
 

@@ -69,6 +69,8 @@ def test_a_section_gives_the_format_of_the_experts_that_run(tmp_path, section, f
 def test_rules_may_use_the_checkpoints_names_and_not_the_modules(tmp_path):
     section = mixed("NVFP4", "model.layers.{}.block_sparse_moe.experts")
     assert Experts.of(described(tmp_path, section, "mixtral")).format.name == "nvfp4"
+    # Mixtral's experts have no gate_proj, so this names its router alone.
+    assert Experts.of(described(tmp_path, quark(QUARK_FP4, None, exclude=["*gate*"]), "mixtral")).format == MXFP4
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,13 @@ _USUAL_MODULES = ("mlp.experts", "block_sparse_moe.experts", "ffn.experts", "mix
 
 def experts_schemes(model: Any, quant_config: QuantConfig) -> dict[str, Scheme]:
     """By the path of each experts module. Raises if any layer of the model is in a format that cannot be loaded."""
-    as_saved, schemes = _reverse_renaming(model), {}
+    rules = get_model_conversion_mapping(model)
+    as_saved, schemes = _reverse_renaming(rules), {}
+    numbered = any(re.search(r"experts.*\bw2\b", pattern) for rule in rules for pattern in rule.source_patterns)
     for path, module in experts_modules(model).items():
         saved = (as_saved(f"{path}.{name}") for name in ("0.down_proj.weight", "down_proj"))
         paths = {path, *(re.sub(r"(\.0)?\.(down_proj|w2|output_linear)(\.weight)?$", "", name) for name in saved)}
-        schemes[path] = quant_config.experts_scheme(paths, module.has_gate)
+        schemes[path] = quant_config.experts_scheme(paths, module.has_gate, numbered)
     if any(rule.scheme.refusal for rule in quant_config.rules):
         for path, module in model.named_modules():
             if isinstance(module, nn.Linear) and "layers." in path:
@@ -35,9 +37,8 @@ def experts_schemes(model: Any, quant_config: QuantConfig) -> dict[str, Scheme]:
     return schemes
 
 
-def _reverse_renaming(model: Any) -> Callable[[str], str]:
-    rules = get_model_conversion_mapping(model)[::-1]
-    renamings: list[Any] = [rule.reverse_transform() for rule in rules if isinstance(rule, WeightRenaming)]
+def _reverse_renaming(rules: list[Any]) -> Callable[[str], str]:
+    renamings: list[Any] = [rule.reverse_transform() for rule in rules[::-1] if isinstance(rule, WeightRenaming)]
     return lambda name: rename_source_key(name, renamings, [])[0]
 
 

@@ -17,8 +17,8 @@ SECTION_KEYS = ("quantization_config", "compression_config")
 _EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
 # Checkpoints put their decoder under any of these, and not always the one that their section uses.
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
-_PROJECTIONS = {"down": ("down_proj", "w2"), "up": ("up_proj", "w3", "gate_up_proj")}
-_PROJECTIONS |= {"gate": ("gate_proj", "w1", "gate_up_proj")}
+_NAMED = {"down": ["down_proj"], "up": ["up_proj", "gate_up_proj"], "gate": ["gate_proj", "gate_up_proj"]}
+_NUMBERED = {"down": ["w2"], "up": ["w3"], "gate": ["w1"]}
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,14 @@ class QuantConfig:
     def group_sizes(self) -> list[int]:
         return sorted({rule.scheme.group_size for rule in self.rules} - {0})
 
-    def experts_scheme(self, paths: Collection[str], gated: bool = True) -> Scheme:
-        """Of one layer's experts, given the names that their module may go by. Raises if they cannot be loaded."""
+    def experts_scheme(self, paths: Collection[str], gated: bool = True, numbered: bool = False) -> Scheme:
+        """Of one layer's experts, given the names that their module may go by. Raises if they cannot be loaded.
+
+        `numbered` says that the checkpoint calls their matrices w1, w2 and w3.
+        """
         schemes = {
             projection: self._scheme(f"{path}{e}.{name}" for path in paths for e in (".0", "") for name in names)
-            for projection, names in _PROJECTIONS.items()
+            for projection, names in (_NUMBERED if numbered else _NAMED).items()
             if gated or projection != "gate"
         }
         if refusal := next((it.refusal for it in schemes.values() if it.refusal), None):
