@@ -89,6 +89,7 @@ class Scenario:
             ckpt_path="random",
             expert_num=checkpoint.experts,
             moe_k=config.moe_k,
+            activation_type="SiGLU",
             moe_topk_group=1,
             moe_n_group=1,
             num_layers=checkpoint.depth + 1,
