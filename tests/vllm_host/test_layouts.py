@@ -94,3 +94,18 @@ def test_each_format_answers_like_transformers(tmp_path, family, layout, setting
     packed = quantize_experts(plain, tmp_path / "packed", layout)
     for seen in serve(packed, plain, ON, settings, [[LONG]], exact=False):
         assert_one_step_a_pass(seen, "local")
+
+
+def test_float16_ranks_return_finished_slices(tmp_path):
+    folder = checkpoint(tmp_path, "qwen3_moe", torch.float16)
+    for seen in serve(folder, folder, ON, TP | EP | {"dtype": "float16"}, [[LONG]], exact=False):
+        assert_one_step_a_pass(seen, "torch_distributed")
+
+
+def test_a_draft_model_gets_layers_of_its_own(tmp_path):
+    folder, draft = (
+        checkpoint(tmp_path / "main", "qwen3_moe"),
+        checkpoint(tmp_path / "draft", "qwen3_moe", num_experts=4),
+    )
+    speculation = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    serve(folder, folder, ON, {"speculative_config": speculation}, [[LONG]])
