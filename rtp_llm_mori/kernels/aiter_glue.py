@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rtp_llm_mori.kernels.routes import Counter
 from rtp_llm_mori.kernels.runtime.launch import Launch
 from rtp_llm_mori.kernels.sort import BAD_ID, OVERFLOW, live_rows
 from rtp_llm_mori.spec.placement import Placement
@@ -27,11 +28,15 @@ TILE = 4096  # elements that one program handles
 COLUMNS = 256  # of AITER's results, which must be a multiple of this wide
 
 
-@triton.jit(do_not_specialize=["ids", "weights", "count", "rows", "start", "span", "first", "experts"])
+@triton.jit(
+    do_not_specialize=["ids", "weights", "count", "rows", "start", "span", "first", "experts", "real_rows", "counted"],
+    do_not_specialize_on_alignment=["load"],
+)
 def merge_routes(
     ids: tl.tensor, weights: tl.tensor, count: tl.tensor,
     new_ids: tl.tensor, new_weights: tl.tensor, new_count: tl.tensor,
     rows: tl.tensor, start: tl.tensor, span: tl.tensor, first: tl.tensor, experts: tl.tensor,
+    load: tl.tensor, real_rows: tl.tensor, counted: tl.tensor,
     TOP_K: tl.constexpr, NEW_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes every row of the span, since AITER's slot reduction looks ids up without knowing the count."""
@@ -41,6 +46,8 @@ def merge_routes(
     found, weight = tl.load(ids + at, given, -1), tl.load(weights + at, given, 0).to(tl.float32)
     ours = (row < live) & (found >= first) & (found < first + experts)
     local = tl.where(ours, found - first, experts).to(tl.int32)
+    if load is not None:
+        tl.atomic_add(load + local, 1, ours & (local < counted) & (start + row < tl.load(real_rows)), sem="relaxed")
 
     same = local[:, :, None] == local[:, None, :]
     total = tl.sum(tl.where(same, weight[:, None, :], 0.0), 2)
@@ -115,6 +122,11 @@ class Glue:
         self._slots = max(triton.next_power_of_2(self._new_k), 2)
         self._merged_rows, self._copied_rows = max(1, TILE // self._slots**2), TILE // COLUMNS
         self._launches: dict[tuple[object, ...], _Launches] = {}
+        self._counter = Counter()
+
+    def count_into(self, load: Tensor, real_rows: Tensor) -> None:
+        self._counter = Counter(load, real_rows, len(load))
+        self._launches.clear()
 
     def routes(self, rows: Rows, start: int, span: int) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, ids and count that AITER takes."""
@@ -122,7 +134,7 @@ class Glue:
         weights, count = torch.empty_like(ids, dtype=torch.float32), ids.new_empty(1)
         local, grid = self._placement.local, (cdiv(span, self._merged_rows), 1, 1)
         sizes = (rows.ids.shape[0], start, span, local.start, len(local))
-        self._for(rows).merge(grid, rows.ids, rows.weights, rows.count, ids, weights, count, *sizes)
+        self._for(rows).merge(grid, rows.ids, rows.weights, rows.count, ids, weights, count, *sizes, *self._counter)
         return weights, ids, count
 
     def deliver(self, results: Tensor, rows: Rows, start: int, out: Tensor) -> None:

@@ -96,6 +96,27 @@ def test_repeated_negative_foreign_and_weightless_slots(start):
     run_ranks(1, awkward_routes, start)
 
 
+def counting(start):
+    device, problem.MOST_ROWS = start(), 16
+    for moe_k in (3, 20):
+        bench = Bench(device, expert_num=23, moe_k=moe_k)  # it has experts 8 to 15
+        x, weights, ids = bench.batch(40)
+        ids[0], expected = 9, 0
+        counts = torch.full((8,), 2**32 - 1, device=bench.device)
+        real_rows = counts.new_zeros(1, dtype=torch.int32)
+        assert bench.executor.count_into(counts[:7], real_rows)
+        for real, live in ((0, None), (35, None), (40, 19)):
+            real_rows.fill_(real)
+            bench.run(x, weights, ids, live)
+            expected += torch.stack([(ids[: live or real] == expert).sum() for expert in range(8, 15)])
+        assert (counts - (2**32 - 1)).tolist() == [*expected.tolist(), 0]
+
+
+@every_card
+def test_it_counts_the_pairs_of_real_live_rows_over_several_calls(start):
+    run_ranks(1, counting, start)
+
+
 def stale_rows(start):
     for bench in every_bench(start()):
         for live in (0, 3, 17):

@@ -16,6 +16,7 @@ def compiled(arch):
 
     pointers = {"ids": "*i32", "count": "*i32", "new_ids": "*i32", "new_count": "*i32", "flags": "*i32"}
     pointers |= {"weights": "*fp32", "new_weights": "*fp32", "results": "*bf16", "out": "*bf16"}
+    pointers |= {"load": "*i64", "real_rows": "*i32"}
     wide = {"WIDTH": 7168, "COLUMNS": aiter_glue.COLUMNS}
     common, assembly = {"TOP_K": 8, "SLOTS": 16, "ROWS": 16}, []
     for kernel, constants in (

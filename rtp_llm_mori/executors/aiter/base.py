@@ -102,6 +102,10 @@ class RocmExperts(Executor):
     def expert_tensors(self) -> list[Tensor]:
         return list(self.buffers())
 
+    def count_into(self, counts: Tensor, real_rows: Tensor) -> bool:
+        self._glue.count_into(counts, real_rows)
+        return True
+
     def run(self, rows: Rows, out: Tensor, expected_pairs: int) -> None:
         total = out.shape[0]
         for start in range(0, total, self._span):
