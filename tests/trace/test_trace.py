@@ -120,6 +120,25 @@ def test_the_operator_counts_before_the_name(report):
     assert percents(text) == [15, 60, 25] and "unknown" not in text and "unmarked" not in text
 
 
+@pytest.mark.parametrize(
+    "operator",
+    [
+        "<built-in method linear of type object at 0x7fa2a9f1ddf0>",
+        "## Call CompiledFxGraph f5moe7xa2aqk ##",
+        "_C::direct_dcp_a2a_lse_reduce",
+    ],
+)
+def test_an_operator_that_only_spells_a_keyword_is_not_the_layers(report, operator):
+    assert percents(report([event("python_function", operator, 0, 9, 1), *launched("Cijk_Alik", 1, 5)])) == [0, 0, 100]
+
+
+@pytest.mark.parametrize(
+    "operator", ["_C::cutlass_fp4_group_mm", "_C::scaled_fp4_experts_quant", "nn.Module: MoERunner_2"]
+)
+def test_the_engines_other_expert_operators_are_known(report, operator):
+    assert percents(report([event("cpu_op", operator, 0, 9, 1), *launched("Cijk_Alik", 1, 5)])) == [0, 100, 0]
+
+
 def test_much_time_in_unknown_kernels_is_said(report):
     text = report([*launched("fused_moe_kernel", 1, 6), *launched("Cijk_Alik", 2, 50), *launched("new\x1b[2J", 3, 44)])
     assert percents(text) == [0, 6, 94] and "44.0% in unknown kernels" in text and "\x1b" not in text
@@ -223,6 +242,12 @@ def test_a_long_trace_is_not_held_in_memory(report):
         ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>()", COLLECTIVE),
         ("void quickreduce::allreduce_prototype_twoshot<half>()", COLLECTIVE),
         ("rcclGenericKernel<1, false>", COLLECTIVE),
+        ("_grouped_gemma_rmsnorm_kernel", REST),
+        ("_gate_up_gemv_kernel", EXPERTS),
+        ("_grouped_down_kernel", EXPERTS),
+        ("gemm2_a4w4_port_bm32", EXPERTS),
+        ("_expt_data_compute_stage1", EXPERTS),
+        ("_router_triton_kernel", GATE),
         ("kernel_17", UNKNOWN),
         ("aiter::fmha_fwd_hd128_bf16", REST),
         ("flash_fwd_splitkv_combine_kernel", REST),

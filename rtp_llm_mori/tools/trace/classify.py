@@ -17,17 +17,24 @@ MORI = re.compile(
 # Inductor names a kernel after its neighbours too, as in triton_poi_fused_add_moe_forward_0.
 _INDUCTOR = r"^triton_(poi|red|per|tem|for|spl)_"
 _REDUCTIONS = r"(?i:all_?reduce|all_?gather|reduce_?scatter)"
-_GATES = r"(?i:topk_?(gating|softmax|sigmoid|softplus)|grouped?_?topk|moe_?(softmax|topk|fused_gate)|router_gemm)"
+_GATES = (
+    r"(?i:topk_?(gating|softmax|sigmoid|softplus)|(group(ed)?|biased|hash|fused)_?topk|moe_?(softmax|topk|fused_gate)"
+    r"|router_(gemm|gate|linear|triton))"
+)
+_GROUPED = r"group(ed)?_?(gemm(?!a)|mm)"  # Gemma has a grouped norm
+# An object's address and a compiled graph's hash can spell anything, such as a2a.
+_ARBITRARY = re.compile(r" at 0x[0-9a-f]+|(?<=CompiledFxGraph) \w+")
 
 # In both tables, the first match counts.
 _OPERATORS = (
     (REST, _INDUCTOR),
-    (EXPERTS, r"^nn\.Module: \w*(FusedMoE|EPMoE|Experts)_\d"),
+    (EXPERTS, r"^nn\.Module: \w*(FusedMoE|EPMoE|MoERunner|Experts)_\d"),
     (None, r"^nn\.Module: |Model|CausalLM|DecoderLayer"),  # these hold dense layers too
     (GATE, _GATES),
+    (COLLECTIVE, r"dcp_a2a"),  # attention's, over a split context
     (ROUTING, r"(?i:all_?to_?all|a2a|deep_?ep|\bmori(_ep)?::|moe_?(comm|dispatch|combine)|^(pplx|uccl|nixl_ep))"),
     (COLLECTIVE, rf"{_REDUCTIONS}|^(nccl|rccl|c10d|_c10d_functional|symm_mem):"),
-    (EXPERTS, r"(?i:(?<![a-z])f?moe|fused_?(moe|experts)|grouped_(gemm|mm)|group_gemm|matmul_ogs)"),
+    (EXPERTS, rf"(?i:(?<![a-z])f?moe|(fused|mega)_?(moe|experts)|experts_quant|{_GROUPED}|matmul_ogs)"),
     (REST, r"^aten::|::.*(?i:attention|attn|mla|linear|norm|rotary|_cache)"),
 )
 _KERNELS = (
@@ -43,10 +50,13 @@ _KERNELS = (
     (ROUTING, r"(uccl|mooncake).{0,40}(dispatch|combine)"),
     # FlashInfer and TensorRT-LLM; Perplexity's two libraries
     (ROUTING, r"(?i:moe_?(a2a|comm|prepare|all_?to_?all))|a2a_(dispatch|combine)|(\b|\d)(dispatch|combine)Kernel"),
-    (GATE, rf"{_GATES}|^_topk_forward|^top_?k\b"),
+    (GATE, rf"{_GATES}|^_topk_forward|^_?top_?k\b|^_(hash_routing|routing_sigmoid_top1|dsv4_topk)"),
     (COLLECTIVE, rf"(?i:[nr]ccl|msccl|shmem|quickreduce|all_?to_?all)|cross_device_reduce|{_REDUCTIONS}"),
     # AITER (fmoe_*, kernel_moe_*gemm, mfma_moe1, MoeSorting*), vLLM and SGLang (fused_moe_kernel, marlin_moe_*), ...
-    (EXPERTS, r"(?i:moe|expert|grouped_?(gemm|mm))|GroupProblemShape"),
+    (EXPERTS, rf"(?i:moe|expert|{_GROUPED})|GroupProblemShape"),
+    (EXPERTS, r"^gemm[12]_|^(p0_scatter|p0v2|p1_count|p23|route_maps)_kernel|^_expt_data_|^reduce_grouped"),
+    (EXPERTS, r"^_(grouped_)?(gate_up|down)_(gemv_|bf16_|kernel)|_grouped_dequant_gemm|^smallm_(f8_)?p[12]|topk_sum"),
+    (EXPERTS, r"^_(dispatch_fill_masked|fill_rows_contiguous)_|masked_slab|m_indices|_swiglu_limit_pad_aware"),
     (EXPERTS, r"sort_(count|cumsum|place_pad|quant|scales)_kernel_impl|scatter_reduce_(kernel_impl|mxfp4_kernel)"),
     # DeepGEMM's grouped forms, and what vLLM and SGLang run around them
     (EXPERTS, r"GemmType(\)|E)[1256]|GemmType::[MK]?Grouped|ep_(scatter|gather)|^batched_triton_kernel"),
@@ -64,8 +74,12 @@ _KERNELS = (
 )
 
 
-@lru_cache(maxsize=4096)
 def operator_kind(name: str) -> str | None:
+    return _operator_kind(_ARBITRARY.sub("", name))
+
+
+@lru_cache(maxsize=4096)
+def _operator_kind(name: str) -> str | None:
     return _MARKS.get(name) or next((kind for kind, pattern in _OPERATORS if re.search(pattern, name)), None)
 
 
