@@ -217,6 +217,24 @@ def test_by_default_every_format_and_feature_is_tried(checked):
     assert tried >= {("fp16", "plain"), ("fp8_block", "float16 tokens"), ("mxfp4", "fp4 activations")}
 
 
+class OnlyOneFormat(TorchExperts):
+    name, formats = "narrow", (FORMATS_BY_NAME["int4_g64"],)
+
+    def __init__(self, case, weights, error_flags):
+        super().__init__(case, replace(weights, down_bias=None), error_flags)
+
+
+def with_a_narrow_executor():
+    select.EXECUTORS = (OnlyOneFormat, TorchExperts)
+    every = run.features
+    run.features = lambda case: {"biases": every(case)["biases"]}
+
+
+def test_an_executor_of_a_format_that_is_tried_briefly_still_meets_every_feature(checked):
+    report = checked(with_a_narrow_executor, "--hidden_size 128 --intermediate_size 128", 1, features=True)
+    assert [(it["format"], it["feature"]) for it in report["features"] if it["failure"]] == [("int4_g64", "biases")]
+
+
 def ignoring(what):
     build = TorchExperts.__init__
 

@@ -62,8 +62,10 @@ def run_check(
         printer.say("The same with each feature that an executor does not decline")
         for case in cases:
             _try_features({name: it for name, it in features(case).items() if name != PLAIN}, report, printer)
+        tried = _executors(cases)
         for other in () if formats else _other_cases(cases):
-            _try_features({PLAIN: other} if other.format.quantized else features(other), report, printer)
+            is_brief = other.format.quantized and _executors([other]) <= tried
+            _try_features({PLAIN: other} if is_brief else features(other), report, printer)
     if timed:
         printer.say("Microseconds for the layer (and for its experts alone) at each number of tokens a rank")
         for pair in passed:
@@ -97,6 +99,10 @@ def _other_cases(cases: Sequence[LayerSpec]) -> list[LayerSpec]:
         if all(format != case.format for case in cases) and _holds(format, first.config):
             others.append(replace(first, format=format, dtype=RandomLayer(first.config, format).dtype))
     return others
+
+
+def _executors(cases: Sequence[LayerSpec]) -> set[type]:
+    return {choose(pair).executor for case in cases for pair in _pairs(case)}
 
 
 def _holds(format: Format, config: MoeConfig) -> bool:
