@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 
 from rtp_llm_mori import ALONE, FusedMoeFactory, MoeConfig, Rows, build_executor
+from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.formats import FP32
 from rtp_llm_mori.strategy.plugins import plugins
+from rtp_llm_mori.strategy.select import choose, runnable_cases
 from tests.ranks import run_ranks
 from tests.reference import random_batch, random_weights, reference, row_error, shard
 
@@ -86,17 +89,58 @@ def test_an_error_names_the_variable_only_if_the_value_came_from_it(monkeypatch,
         FusedMoeFactory(MoeConfig.from_env(**SHAPE, **{name: value})).create(WEIGHTS)
 
 
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(target):
+        (info := tmp_path / "broken_moe-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: broken-moe\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[rtp_llm_mori.executors]\nshaky = {target}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        plugins.cache_clear()
+
+    yield install
+    plugins.cache_clear()
+
+
+class Capitalised(TorchExperts):
+    name = "Shaky"
+
+
+class WithoutAComma(Capitalised):
+    formats = FP32
+
+
+class WithoutItsLibrary(Capitalised):
+    @classmethod
+    def declines(cls, case):
+        raise ImportError("no kernels")
+
+
+def test_a_plugin_named_with_capitals_can_be_asked_for_and_is_checked(install):
+    install(f"{__name__}:Capitalised")
+    case = FusedMoeFactory(CONFIG.replace(executor="shaky")).create(WEIGHTS).case
+    assert [choose(pair).executor for pair in runnable_cases(case)] == [Capitalised]
+
+
+def test_a_plugin_whose_declines_raises_stops_only_who_asks_for_it(install):
+    install(f"{__name__}:WithoutItsLibrary")
+    moe = FusedMoeFactory(CONFIG).create(WEIGHTS)
+    assert is_right(moe(*BATCH)) and "WithoutItsLibrary declines: It is broken" in moe.strategy.explain()
+    with pytest.raises(ValueError, match="declines raised ImportError: no kernels"):
+        FusedMoeFactory(CONFIG.replace(executor="shaky")).create(WEIGHTS)
+
+
 @pytest.mark.parametrize(
     ("target", "cause"),
-    [("absent_module:Experts", "No module named"), ("json:loads", "not a subclass"), ("rtp_llm_mori:Executor", "run")],
+    [
+        ("absent_module:Experts", "No module named"),
+        ("json:loads", "not a subclass"),
+        ("rtp_llm_mori:Executor", "run"),
+        (f"{__name__}:WithoutAComma", "not a tuple"),
+    ],
 )
-def test_a_broken_plugin_is_named_and_stops_only_who_asks_for_it(tmp_path, monkeypatch, caplog, request, target, cause):
-    (info := tmp_path / "broken_moe-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: broken-moe\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[rtp_llm_mori.executors]\nshaky = {target}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    plugins.cache_clear()
-    request.addfinalizer(plugins.cache_clear)
+def test_a_broken_plugin_is_named_and_stops_only_who_asks_for_it(install, caplog, target, cause):
+    install(target)
     assert is_right(FusedMoeFactory(CONFIG).create(WEIGHTS)(*BATCH))
     assert caplog.text.count("plugin 'shaky'") == 1
     with pytest.raises(ValueError, match=f"plugin 'shaky'.*{cause}.*broken-moe"):

@@ -1,6 +1,7 @@
 """Routers and executors that other packages add through entry points."""
 
 import logging
+from collections.abc import Collection
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from inspect import isabstract
@@ -45,6 +46,9 @@ def _load(entry: EntryPoint, base: type) -> Any:
         raise TypeError(f"it does not define {', '.join(sorted(vars(part)['__abstractmethods__']))}")
     if not isinstance(getattr(part, "name", None), str):
         raise TypeError("it has no `name`")
+    for listing in ("formats", "activations"):
+        if not isinstance(getattr(part, listing, ()), Collection):
+            raise TypeError(f"its `{listing}` is not a tuple")
     if (option := getattr(part, "asked_for_by", None)) and not isinstance(getattr(MoeConfig(), option, None), bool):
         raise TypeError(f"its asked_for_by is {option!r}, which is not a boolean option")
     return part

@@ -17,6 +17,7 @@ from rtp_llm_mori.routers.local import LocalRouter
 from rtp_llm_mori.routers.mori import MoriEpInternodeRouter, MoriEpIntranodeRouter, MoriEpLowLatencyRouter, why_unusable
 from rtp_llm_mori.spec.layer_spec import LayerSpec
 from rtp_llm_mori.strategy.plugins import plugins
+from rtp_llm_mori.utils.errors import describe
 from rtp_llm_mori.utils.versions import require
 from rtp_llm_mori.wire import Wire
 
@@ -57,7 +58,7 @@ class Strategy:
 
     @property
     def pair(self) -> tuple[str, str]:
-        return self.router.name, self.executor.name
+        return self.router.name.lower(), self.executor.name.lower()
 
     @property
     def title(self) -> str:
@@ -88,7 +89,7 @@ def check_libraries(config: MoeConfig) -> None:
     """What can be refused before any weight is read."""
     require("torch", "2.9", "rtp_llm_mori")
     for kind in _KINDS:
-        asked, names = getattr(config, kind), dict.fromkeys(["auto", *(part.name for part in _parts(kind))])
+        asked, names = getattr(config, kind), dict.fromkeys(["auto", *(part.name.lower() for part in _parts(kind))])
         if asked.lower() not in names:
             unknown = f"{source_of(config, kind)} is {asked!r}; choose one of {', '.join(names)}"
             raise ValueError("\n  ".join([unknown, *plugins(kind).failures]))
@@ -139,8 +140,10 @@ def _parts(kind: str) -> tuple[Any, ...]:
 
 def _allowed(case: LayerSpec) -> list[list[Candidate]]:
     """The routers, and the executors, that the options of those names leave."""
-    left = [each for each in candidates(case) if getattr(case.config, each.kind).lower() in ("auto", each.part.name)]
-    return [[each for each in left if each.kind == kind] for kind in _KINDS]
+    found, asked = candidates(case), {kind: getattr(case.config, kind).lower() for kind in _KINDS}
+    return [
+        [it for it in found if it.kind == kind and asked[kind] in ("auto", it.part.name.lower())] for kind in _KINDS
+    ]
 
 
 def _router_refusal(router: type[Router], case: LayerSpec) -> str | None:
@@ -150,15 +153,26 @@ def _router_refusal(router: type[Router], case: LayerSpec) -> str | None:
     for option in (other.asked_for_by for other in _parts("router")):
         if option and option != router.asked_for_by and getattr(config, option):
             return f"{source_of(config, option)} asks for another router."
-    if router.asked_for_by and not getattr(config, router.asked_for_by) and config.router.lower() != router.name:
+    is_named = config.router.lower() == router.name.lower()
+    if router.asked_for_by and not getattr(config, router.asked_for_by) and not is_named:
         return f"{router.asked_for_by} is off."
-    return router.declines(case)
+    return _declines("router", router, case)
 
 
 def _executor_refusal(executor: type[Executor], case: LayerSpec) -> str | None:
     if case.activation.kind not in executor.activations:
         return f"{executor.name} does not run the activation {case.activation.kind}."
-    return executor.declines(case)
+    return _declines("executor", executor, case)
+
+
+def _declines(kind: str, part: type[Router | Executor], case: LayerSpec) -> str | None:
+    """Another package's fault stops only what asks for it."""
+    try:
+        return part.declines(case)
+    except Exception as error:
+        if part not in plugins(kind).loaded:
+            raise
+        return f"It is broken: {part.__module__}.{part.__name__}.declines raised {describe(error)}"
 
 
 def _paired(case: LayerSpec, router: type[Router], executor: type[Executor], refusals: tuple[str, ...]) -> Strategy:
