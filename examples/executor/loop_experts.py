@@ -16,6 +16,7 @@ class LoopExperts(Executor):
     name = "loop"
     formats = (BF16, FP16, FP32)
     capturable = False  # it reads the count and the ids on the host
+    writes_float32 = True  # it computes in float32, so no float16 result overflows before it is weighted
 
     @classmethod
     def declines(cls, case: LayerSpec) -> str | None:
@@ -44,8 +45,8 @@ class LoopExperts(Executor):
         ids, total = rows.ids[:live], torch.zeros_like(out[:live], dtype=torch.float32)
         for expert, gate_up, down in zip(self.case.placement.local, self.gate_up, self.down, strict=True):
             row, slot = torch.where(ids == expert)
-            gate, up = F.linear(rows.x[row], gate_up).float().chunk(2, 1)
-            results = F.linear((F.silu(gate) * up).to(down.dtype), down).float()
+            gate, up = F.linear(rows.x[row].float(), gate_up.float()).chunk(2, 1)
+            results = F.linear(F.silu(gate) * up, down.float())
             # A row may name an expert twice. Unlike index_add_, this sums in a fixed order on a GPU.
             total.index_put_((row,), results * rows.weights[row, slot, None], accumulate=True)
         if (bad := (ids >= self.case.config.expert_num).any(1)).any():
