@@ -91,3 +91,11 @@ def test_the_end_of_gpt_oss_reasoning_is_not_the_end_of_its_turn():
         "{% for it in messages %}<|start|>{{ it.role }}<|message|>{{ it.content }}<|end|>{% endfor %}"
     )
     assert named_ends(tokenizer) == {"<eos>"}
+
+
+@pytest.mark.parametrize(("closing", "found"), [("<turn>\n", {"<turn>"}), ("<turn><eos>", set())])
+def test_a_token_not_marked_special_ends_a_turn_only_as_the_templates_last_word(closing, found):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<turn>"])
+    tokenizer.chat_template = "{% for it in messages %}{{ it.content }}" + closing + "{% endfor %}"
+    assert named_ends(tokenizer) == {"<eos>", *found}

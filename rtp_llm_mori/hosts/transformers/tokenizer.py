@@ -130,7 +130,7 @@ def _ids(value: int | list[int] | None) -> list[int]:
 
 
 def _template_end(tokenizer: Any) -> int | None:
-    """The special token with which the chat template closes the assistant's turn."""
+    """The token with which the chat template closes the assistant's turn."""
     answer = "\N{SNOWMAN}"
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
     try:
@@ -139,6 +139,9 @@ def _template_end(tokenizer: Any) -> int | None:
         raise ValueError(f"the model's chat template is broken on line {error.lineno}: {error.message}") from None
     except Exception:  # there is no template, or it wants other messages
         return None
-    markers = reasoning_markers(tokenizer)
-    closing = (token for token, text in special_tokens(tokenizer).items() if rest.startswith(text))
+    markers, added = reasoning_markers(tokenizer), tokenizer.added_tokens_decoder.items()
+    # One that is not marked special must be the last word: </answer> may be followed by the real end.
+    closing = (
+        token for token, it in added if it.content == rest.rstrip() or (it.special and rest.startswith(it.content))
+    )
     return next((token for token in closing if token not in markers), None)
