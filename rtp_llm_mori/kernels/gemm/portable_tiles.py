@@ -19,13 +19,13 @@ def portable_tiles(problem: GemmProblem) -> TileTable:
     paired: dict[str, Any] = {"registers": 255, "m_splits": 1 if roomy else 2} if cdna else {}
     if problem.format.packed:
         # Each warp decodes 16 rows or more of its own, so that decoded weights stay in its registers.
-        # With eight warps only `dot_scaled` keeps them there. On gfx942 INT4 has no registers for a second tail.
-        has_wider = roomy and problem.format == MXFP4
-        tail_sizes = 1 if cdna and not roomy and isinstance(problem.format, Int4) else 2
+        # With eight warps only `dot_scaled` keeps them there, and only it leaves registers for a third stage.
+        is_lean = roomy and problem.format == MXFP4
+        tail_sizes = 1 if cdna and not roomy and isinstance(problem.format, Int4) else 2  # a second would spill
         return [
             (8, Tile(16, 64, 256, 4, stages)),
             (24, Tile(32, 128, 128, 4, stages, tail_sizes=2)),
-            (96 if has_wider else math.inf, replace(Tile(64, 256, 128, 4, stages, tail_sizes), **paired)),
+            (96 if is_lean else math.inf, replace(Tile(64, 256, 128, 4, 3 if is_lean else 2, tail_sizes), **paired)),
             (math.inf, Tile(128, 256, 128, 8, stages, registers=255)),
         ]
     # With the tokens on the left, a lane holds sums of few tokens, and so needs few of their FP8 scales.
