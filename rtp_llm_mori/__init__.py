@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from rtp_llm_mori.config import MoeConfig as MoeConfig
     from rtp_llm_mori.executors.base import Executor as Executor
     from rtp_llm_mori.factory import FusedMoeFactory as FusedMoeFactory
-    from rtp_llm_mori.factory import build_executor as build_executor
     from rtp_llm_mori.hosts.transformers import from_pretrained as from_pretrained
     from rtp_llm_mori.layer.fake_balance import FakeBalanceExpert as FakeBalanceExpert
     from rtp_llm_mori.layer.module import FusedMoe as FusedMoe
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from rtp_llm_mori.spec.error_flags import ErrorFlags as ErrorFlags
     from rtp_llm_mori.spec.layer_spec import LayerSpec as LayerSpec
     from rtp_llm_mori.spec.rows import Rows as Rows
+    from rtp_llm_mori.standalone import build_executor as build_executor
     from rtp_llm_mori.utils.errors import PeerError as PeerError
     from rtp_llm_mori.weights import ExpertWeights as ExpertWeights
 
@@ -49,7 +49,7 @@ _MODULES = {
     "Rows": "spec.rows",
     "TopK": "layer.topk",
     "agree_on_checkpoint": "comm.checkpoint",
-    "build_executor": "factory",
+    "build_executor": "standalone",
     "check_placement": "rebalance",
     "from_pretrained": "hosts.transformers",
     "with_heartbeat": "comm.heartbeat",

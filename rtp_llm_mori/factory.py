@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from rtp_llm_mori.comm.communicator import is_capturing
-from rtp_llm_mori.comm.coordinator import ALONE, Coordinator, Group
+from rtp_llm_mori.comm.coordinator import Coordinator, Group
 from rtp_llm_mori.comm.heartbeat import with_heartbeat
 from rtp_llm_mori.comm.step import Steps
-from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig, is_balanced
-from rtp_llm_mori.executors.base import Executor
+from rtp_llm_mori.config import SHAPE_FIELDS, MoeConfig
 from rtp_llm_mori.formats import DENSE_FORMATS
 from rtp_llm_mori.layer.expert_map import ExpertMap, RealRows
 from rtp_llm_mori.layer.module import FusedMoe
@@ -64,7 +63,7 @@ class FusedMoeFactory:
         coordinator.agree(
             "the configuration", settings | {"whether save_load_file is set": bool(config.save_load_file)}
         )
-        _check_shape(config)
+        check_shape(config)
         if coordinator.size % config.tp_size:
             raise ValueError(f"tp_size is {config.tp_size}; it must divide the number of ranks, {coordinator.size}")
         if config.partial_sums:
@@ -108,10 +107,10 @@ class FusedMoeFactory:
         index, mover = len(self.layers), self._balancer.mover
         with with_heartbeat(self.coordinator, f"checking layer {index}"):  # importing AITER compiles
             number, config = self._layer_number(number), self.config.replace(**own)
-            weights = _checked(weights, config, self.placement)
+            weights = checked_weights(weights, config, self.placement)
             case = self.case(weights, config)
             if shared is not None:
-                case = with_shared_slot(case, weights, shared := _checked(shared, config, Placement(1)))
+                case = with_shared_slot(case, weights, shared := checked_weights(shared, config, Placement(1)))
             choice = self._tuned.choose(case)
         strategy, device = choice.strategy, case.hardware.device
         kind = {"format": case.format.name, "activation dtype": str(case.dtype), "biases": case.has_bias}
@@ -244,7 +243,7 @@ class FusedMoeFactory:
         if self.layers and device != (first := self.layers[0].case.hardware.device):
             raise ValueError(f"these weights are on {device} and earlier layers on {first}; a rank has one device")
         slots = replace(self.placement, expert_num=self.config.expert_num + self.config.redundant_expert)
-        return _layer_spec(weights, config or self.config, slots, self._ranks_per_node)
+        return layer_spec_of(weights, config or self.config, slots, self._ranks_per_node)
 
     def _layer_number(self, given: int | None) -> int:
         if given is None:
@@ -277,42 +276,17 @@ class FusedMoeFactory:
         return self._routers[key]
 
 
-def build_executor(config: MoeConfig, weights: ExpertWeights, *, ep_size: int = 1, rank: int = 0) -> Executor:
-    """The executor that `rank` of `ep_size` would get for its experts, for a host that moves tokens itself.
-
-    No other rank takes part. Call `run` on it, and `error_flags.take()` for the errors that a GPU found.
-    """
-    _check_shape(config)
-    if not 0 <= rank < min(ep_size, config.expert_num):
-        raise ValueError(f"rank is {rank}; it must be from 0 and below both ep_size ({ep_size}) and expert_num")
-    if config.weight_on_input or is_balanced(config):
-        raise ValueError(
-            "weight_on_input, placement_file, redundant_expert and rebalance_steps are the layer's work, "
-            "which an executor alone cannot do; leave them out, or use FusedMoeFactory"
-        )
-    config = config.replace(router="auto", use_mori_ep=False)
-    check_libraries(config)
-    placement = Placement(config.expert_num, ep_size, rank)
-    weights = _checked(weights, config, placement)
-    case = _layer_spec(weights, config, placement, (ep_size,))
-    choice = Tuned.read(config, Coordinator(ALONE, config.timeout_s)).choose(case)
-    with torch.cuda.device_of(weights.gate_up):
-        executor = choice.strategy.executor(case, weights, ErrorFlags(case.hardware.device, config.expert_num))
-        choice.apply(None, executor)
-    return executor
-
-
-def _check_shape(config: MoeConfig) -> None:
+def check_shape(config: MoeConfig) -> None:
     if missing := [name for name in SHAPE_FIELDS if not getattr(config, name)]:
         raise ValueError(f"MoeConfig needs {', '.join(missing)} to build layers")
 
 
-def _checked(weights: ExpertWeights, config: MoeConfig, placement: Placement) -> ExpertWeights:
+def checked_weights(weights: ExpertWeights, config: MoeConfig, placement: Placement) -> ExpertWeights:
     gated = Activation.of(config).gated
     return weights.checked(len(placement.local), config.hidden_size, config.intermediate_size, gated)
 
 
-def _layer_spec(
+def layer_spec_of(
     weights: ExpertWeights, config: MoeConfig, placement: Placement, ranks_per_node: tuple[int, ...]
 ) -> LayerSpec:
     stored, asked = weights.gate_up.dtype, config.activation_dtype

@@ -12,7 +12,7 @@ from rtp_llm_mori.utils.versions import require
 
 PACKAGE = Path(rtp_llm_mori.__file__).parent
 CORE = "utils _C config formats spec balancing weights comm kernels wire routers executors strategy layer"
-ORDER = [*CORE.split(), "rebalance", "factory", "hosts", "measure", "serve", "tools", "cli", "__main__"]
+ORDER = [*CORE.split(), "rebalance", "factory", "standalone", "hosts", "measure", "serve", "tools", "cli", "__main__"]
 
 
 def imports(path):
