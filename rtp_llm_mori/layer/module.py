@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -87,15 +88,16 @@ class FusedMoe(nn.Module):
         """Serve the other ranks' tokens without sending any."""
         self(*self._no_tokens())
 
-    def warmup(self) -> None:
-        """Compile every kernel that any batch could need. It involves no other rank."""
+    def warmup(self, topk: TopK | None = None) -> None:
+        """Compile every kernel that any batch could need, from logits too if given a gate. No other rank takes part."""
         self._steps.check_open()
-        with self._steps.one_thread, torch.cuda.device(self._gpu):
+        with self._steps.one_thread, torch.cuda.device(self._gpu), self.expert_map.real_rows.none():
+            if topk is not None:
+                self._warm_up_gate(topk)
             if self.strategy.wire:
                 self.strategy.wire.warmup()
             if self.case.placement.local:
-                with self.expert_map.real_rows.none():
-                    self.executor.warmup()
+                self.executor.warmup()
 
     def kernels_key(self) -> object:
         """Equal for layers that compile the same kernels. Another package's executor may prepare each layer apart."""
@@ -109,6 +111,16 @@ class FusedMoe(nn.Module):
     def extra_repr(self) -> str:
         local, kind = self.case.placement.local, "slots" if is_balanced(self.case.config) else "experts"
         return f"{self.strategy}, {self.case.format.name} {kind} {local.start} to {local.stop - 1}"
+
+    def _warm_up_gate(self, topk: TopK) -> None:
+        expert_map, x = self.expert_map, self._no_tokens()[0]
+        if refusal := self._inputs.logits_refusal(topk.rule, x, x.new_empty(0, topk.rule.expert_num), topk.bias):
+            raise refusal
+        floats = [x.new_zeros(1, topk.rule.expert_num, dtype=dtype) for dtype in {torch.float32, x.dtype}]
+        id_map, shared_slots = (expert_map.id_map, expert_map.shared_slots) if self._fuses_gate else (None, None)
+        shared = [] if shared_slots is None else [row[:, 0] for row in floats]
+        for logits, shared_weights in product(floats, [None, *shared]):
+            route(topk.rule, topk.bias, logits, id_map, shared_slots, shared_weights)
 
     def _from_logits(self, rule: GateRule, x: Tensor, logits: Tensor, *more: Tensor | None) -> Tensor:
         refusal = self._inputs.logits_refusal(rule, x, logits, *more)

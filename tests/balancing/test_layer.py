@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import time
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from rtp_llm_mori.balancing.files import read_load, write_placement
 from rtp_llm_mori.balancing.replicas import imbalance
 from rtp_llm_mori.comm.communicator import Communicator
 from rtp_llm_mori.executors.plain import TorchExperts
+from rtp_llm_mori.layer import module
 from rtp_llm_mori.strategy import select
 from tests.balancing.moves import move_at_random, shuffled
 from tests.ranks import interpreting, run_ranks, try_ranks
@@ -303,6 +305,27 @@ def from_logits(mode):
 @MODES
 def test_a_call_from_logits_is_the_gate_and_then_the_layer(mode):
     run_ranks(2, from_logits, mode)
+
+
+@pytest.mark.parametrize("fields", [{}, {"fake_balance_expert": True}], ids=["fused", "apart"])
+def test_warmup_meets_every_variant_of_the_gate_and_counts_nothing(fields):
+    def variants(route):
+        calls = ((*call.args, None, None, None)[2:6] for call in route.call_args_list)
+        return {tuple(getattr(it, "dtype", it is None) for it in call) for call in calls}
+
+    config, topk, x = CONFIG.replace(**fields), TopK(8, 2), torch.randn(5, 16).bfloat16()
+    shared = random_weights(config.replace(expert_num=1, moe_k=1), "bf16")
+    with FusedMoeFactory(config) as factory, mock.patch.object(module, "route", wraps=module.route) as route:
+        moe = factory.create(random_weights(config, "bf16"), shared=shared)
+        moe.warmup(topk)
+        warm = variants(route)
+        assert not factory.expert_load().any()
+        route.reset_mock()
+        for logits, shared_weights in product((x[:, :8], x[:, :8].float()), (None, x[:, 0], x[:, 0].float())):
+            moe.from_logits(x, logits, topk, shared_weights)
+        assert variants(route) == warm
+        with pytest.raises(ValueError, match="topk picks 3 of 8 experts"):
+            moe.warmup(TopK(8, 3))
 
 
 def test_a_call_from_logits_compiles_whole_and_has_no_backward():
