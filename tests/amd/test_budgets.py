@@ -45,7 +45,8 @@ def essentials(arch, format, tile, estimate):
     """Whether each holds, by what it is."""
     opcodes = {instruction.opcode for loop in estimate.loops for instruction in loop}
     native = "v_mfma_f32_" + MATRIX_INSTRUCTIONS[arch]["fp8" if format.startswith("fp8") else "bf16"]
-    weight_bytes = tile.block_n * tile.block_k * FORMATS_BY_NAME[format].bits / 8 / (64 * tile.warps)  # of a lane
+    bits = int(FORMATS_BY_NAME[format].bits)  # without the scales' share
+    weight_bytes = tile.block_n * tile.block_k * bits / 8 / (64 * tile.warps)  # of a lane
     may_spill = not is_current() and tile.registers and arch == "gfx950" and format in ("nvfp4", "int4")
     return {
         "it fits a CU": estimate.programs >= 1,

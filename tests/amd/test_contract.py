@@ -81,7 +81,7 @@ def expert_map(device, arch):
 
 
 def around_aiter(device, arch, release="0.1.20"):
-    for scenario in (aiter.awkward_routes, aiter.stale_rows, aiter.error_flags):
+    for scenario in (aiter.awkward_routes, aiter.stale_rows, aiter.error_flags, aiter.counting):
         scenario(partial(cards.on_double, arch, Double(arch, release)))
 
 
