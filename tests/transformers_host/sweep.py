@@ -13,7 +13,7 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from rtp_llm_mori import from_pretrained
+from rtp_llm_mori import TopK, from_pretrained
 from rtp_llm_mori.hosts.transformers.model_config import experts_modules
 from rtp_llm_mori.hosts.transformers.tokenizer import quiet_libraries
 from tests.transformers_host.checkpoints import random_tokens, randomize
@@ -124,7 +124,12 @@ def verdict(family, folder):
     # A family may skip its vision experts, or have two stacks that each make a pass.
     order = [layer.index for layer in model.moe_factory.call_order]
     in_order = calls == {"ernie4_5_vl_moe": order[::2], "diffusion_gemma": order * 2}.get(family, order)
-    return f"matches: {error:.0e}" if error < 1e-4 and in_order else f"WRONG: {error:.0e}, layers {calls}"
+    gates = sum(isinstance(getattr(module, "topk", None), TopK) for module in model.modules())
+    return (
+        f"matches: {error:.0e}, {gates} gates fused"
+        if error < 1e-4 and in_order
+        else f"WRONG: {error:.0e}, layers {calls}"
+    )
 
 
 if __name__ == "__main__":

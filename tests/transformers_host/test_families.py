@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.mixtral import modeling_mixtral
 
 from rtp_llm_mori import from_pretrained
 from tests.transformers_host.checkpoints import (
@@ -28,7 +29,30 @@ def test_a_family_matches_stock(tmp_path, family, shard_size):
     model, stock = from_pretrained(folder, device="cpu", max_tokens_per_rank=7), stock_model(folder)
     assert type(model) is type(stock)
     assert not [name for name, _ in model.named_parameters() if ".experts." in name]
+    assert len([gate for gate in model.modules() if hasattr(gate, "topk")]) == len(model.moe_factory.layers)
     assert_same_logits(model, stock)
+
+
+@pytest.mark.parametrize("odd", ["gate", "logits", "block"])
+def test_a_gate_that_topk_cannot_stand_for_is_kept(tmp_path, monkeypatch, odd):
+    gate = modeling_mixtral.MixtralTopKRouter.forward
+
+    def squared_weights(self, x):
+        logits, weights, ids = gate(self, x)
+        return logits, weights.square(), ids
+
+    def doubled_weights(self, x):
+        _, weights, ids = self.gate(x.flatten(0, 1))
+        return self.experts(x.flatten(0, 1), ids, 2 * weights).view_as(x)
+
+    if odd == "block":
+        monkeypatch.setattr(modeling_mixtral.MixtralSparseMoeBlock, "forward", doubled_weights)
+    else:
+        forward = squared_weights if odd == "gate" else lambda self, x: gate(self, x.tanh())
+        monkeypatch.setattr(modeling_mixtral.MixtralTopKRouter, "forward", forward)
+    model = from_pretrained(small_checkpoint(tmp_path, "mixtral"), device="cpu")
+    assert not any(hasattr(module, "topk") for module in model.modules())
+    assert_same_logits(model, stock_model(tmp_path))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, "float16"])

@@ -85,7 +85,7 @@ def check_errors_while_loading(good, damaged):
     for folder, options, message in [
         (good / "absent", {}, "no folder"),
         (good, {"max_tokens_per_rank": -1}, "max_tokens_per_rank is -1"),
-        (damaged, {}, "lacks model.norm.weight"),
+        (damaged, {}, "is truncated"),
     ]:
         with pytest.raises((OSError, ValueError) if rank else PeerError, match=message):
             from_pretrained(folder, device="cpu", **options) if rank else from_pretrained(good, device="cpu")
@@ -99,7 +99,7 @@ def check_errors_while_loading(good, damaged):
 
 def test_one_ranks_loading_error_reaches_all_and_slowness_is_not_an_error(tmp_path):
     good, damaged = small_checkpoint(tmp_path / "good"), small_checkpoint(tmp_path / "damaged")
-    write_tensors(damaged, {name: part for name, part in read_tensors(good).items() if name != "model.norm.weight"})
+    os.truncate(damaged / "model.safetensors", 20)
     run_ranks(2, check_errors_while_loading, good, damaged)
 
 

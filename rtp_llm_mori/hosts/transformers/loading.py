@@ -18,6 +18,7 @@ from rtp_llm_mori.hosts.transformers.dense import load_dense, without_unused
 from rtp_llm_mori.hosts.transformers.description import activation_fields, experts_schemes
 from rtp_llm_mori.hosts.transformers.experts import StoredExperts, claim_experts
 from rtp_llm_mori.hosts.transformers.families import call_order, serve_skipped_experts, untie_experts
+from rtp_llm_mori.hosts.transformers.gates import fuse_gate
 from rtp_llm_mori.hosts.transformers.hub import ModelFiles
 from rtp_llm_mori.hosts.transformers.meta_model import build_meta_model
 from rtp_llm_mori.hosts.transformers.model_config import experts_modules, layer_fields, layer_numbers
@@ -182,6 +183,7 @@ def _load_weights(
         bar.set_postfix_str("compiling kernels")
         with with_heartbeat(coordinator, f"compiling {layer.path}"):
             factory.layers[-1].warmup()
+            fuse_gate(model.get_submodule(layer.path.rpartition(".")[0]), layer.module.config)
         bar.set_postfix_str("")
 
 
