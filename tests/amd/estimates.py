@@ -1,11 +1,11 @@
 """What a GEMM's compiled code tells of its speed without a card. `docs/amd-kernels.md` gives the method."""
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from rtp_llm_mori.kernels.runtime.arch import target_of
-from tests.amd.device.assembly import parse
+from tests.amd.device.assembly import parse_instruction
 from tests.amd.device.loads import SIZES
 from tests.kernels.offline import default_gemms
 
@@ -40,13 +40,19 @@ def _is_vector(instruction):
     return instruction.opcode.startswith("v_") and not _products(instruction)
 
 
-def matrix_loops(program):
-    """The instructions of each innermost loop that loads and multiplies, from the widest tail down."""
-    code = program.instructions
-    jumps = [(program.labels[it.operands[0]], at) for at, it in enumerate(code) if "branch" in it.opcode]
-    loops = [span for span in jumps if all(any(map(has, code[slice(*span)])) for has in (_products, load_bytes))]
-    inner = [loop for loop in loops if not any(loop[0] <= a and b <= loop[1] and (a, b) != loop for a, b in loops)]
-    return sorted((code[start:end] for start, end in inner), key=lambda loop: -sum(map(_products, loop)))
+def matrix_loops(assembly):
+    """The instructions of each loop over steps, from the widest tail down.
+
+    They are at depth 2, inside the loop over tiles. Their blocks may lie anywhere, but the compiler's comments tell.
+    """
+    loops = defaultdict(list)
+    for block in re.split(r"\n(?=\.LBB|; %bb)", assembly.partition(".amdhsa_kernel")[0])[1:]:
+        pattern = r"^\.L(\w+)" if "Loop Header: Depth=2" in block else r"(?:Header=|Parent Loop )(\w+) Depth=2"
+        if header := re.search(pattern, block):
+            lines = (line.partition(";")[0].strip() for line in block.splitlines()[1:])
+            loops[header[1]] += [parse_instruction(line) for line in lines if line and not line.startswith(".")]
+    multiplying = (loop for loop in loops.values() if any(map(_products, loop)))
+    return sorted(multiplying, key=lambda loop: -sum(map(_products, loop)))
 
 
 def _most_in_flight(loop):
@@ -90,7 +96,7 @@ class Estimate:
         registers, spills = (int(re.search(rf"\.vgpr{kind}_count: +(\d+)", assembly)[1]) for kind in ("", "_spill"))
         waves = min(MOST_WAVES, REGISTERS // (registers + -registers % 8))
         programs = min(waves * SIMDS // tile.warps, target_of(arch).shared_bytes // max(kernel.metadata.shared, 1))
-        loop, *tails = matrix_loops(parse(assembly, kernel.name))
+        loop, *tails = matrix_loops(assembly)
         steps = sum(map(_products, loop)) * tile.warps / (tile.block_m * tile.block_n * tile.block_k)  # if unrolled
         flops = sum(_products(it) * (1 if re.search("fp8|f8f6f4", it.opcode) else 2) for it in loop)
         vector = [16 if QUARTER_RATE.match(it.opcode) else 4 for it in loop if _is_vector(it)]
