@@ -64,7 +64,9 @@ def measure(args: Namespace) -> None:
         started.append(launch(args, "reference", WITH_REFERENCE, "float32"))
     ready = [process for process in started if answers(process, deadline - TIMING_S * len(engines))]
     print(f"{len(ready)} of {len(engines)} engines are ready after {time.monotonic() - began:.0f} s", flush=True)
-    timed = [process for process in ready if takes_turn(process, deadline)]
+    timed = ready
+    for _ in range(args.repeats):
+        timed = [process for process in timed if takes_turn(process, deadline)]
     print(f"{len(timed)} are timed after {time.monotonic() - began:.0f} s", flush=True)
     for process in timed:
         takes_turn(process, deadline)

@@ -65,15 +65,12 @@ class Engine:
             for token, found in zip(text[1:], output.prompt_logprobs[1:], strict=True)
         ]
 
-    def tokens_a_second(self, requests: int, length: int, count: int, repeats: int) -> float:
+    def tokens_a_second(self, requests: int, length: int, count: int, seed: int) -> float:
         """New tokens, or the prompts' where there is only one."""
-        times = []
-        for seed in range(repeats):
-            texts = prompts(requests, length, self.vocabulary, seed)
-            start = time.perf_counter()
-            self.generate(texts, count)
-            times.append(time.perf_counter() - start)
-        return requests * (count if count > 1 else length) / statistics.median(times)
+        texts = prompts(requests, length, self.vocabulary, seed)
+        start = time.perf_counter()
+        self.generate(texts, count)
+        return requests * (count if count > 1 else length) / (time.perf_counter() - start)
 
     def profile(self, requests: int, steps: int = 32) -> dict[str, tuple[float, float]]:
         """Each kernel's launches and microseconds in a decode step. The prompts are one token long."""
@@ -116,12 +113,14 @@ def main() -> None:
         return None
     record(logprobs=engine.logprobs(texts))
     for requests, length, count in WORKLOADS:
-        engine.tokens_a_second(requests, length, min(count, 8), repeats=1)
-    wait_for_turn()
-    speeds = {}
-    for requests, length, count in WORKLOADS:
-        speeds[f"{requests} x ({length}, {count})"] = engine.tokens_a_second(requests, length, count, args.repeats)
-        record(speeds=speeds)
+        engine.tokens_a_second(requests, length, min(count, 8), seed=0)
+    samples = {}
+    for seed in range(args.repeats):
+        wait_for_turn()  # engines take turns, since decode is bound by a host whose speed drifts
+        for requests, length, count in WORKLOADS:
+            speed = engine.tokens_a_second(requests, length, count, seed)
+            samples.setdefault(f"{requests} x ({length}, {count})", []).append(speed)
+        record(samples=samples, speeds={workload: statistics.median(each) for workload, each in samples.items()})
     wait_for_turn()
     record(profiles={requests: engine.profile(requests) for requests in (1, 16, 128)})
     wait_for_turn()  # an engine that exits would disturb the next

@@ -2,6 +2,7 @@
 
 import re
 
+from rtp_llm_mori import MoeConfig
 from tests.kernels.layers import CPU, Layer, needs_triton
 from tests.kernels.offline import compile_instead_of_launching, default_gemms
 from tests.ranks import run_ranks
@@ -45,3 +46,17 @@ def hopper_mxfp4():
 def test_wgmma_has_finished_with_its_registers_before_the_next_step_decodes():
     (programs,) = run_ranks(1, hopper_mxfp4, deadline_s=280)
     assert {pending for program in programs for pending in re.findall(r"pendings = (\d+)", program)} == {"0"}
+
+
+def every_activation():
+    kernels = compile_instead_of_launching("sm_90")
+    kinds = next(option.choices for option in MoeConfig.options() if option.name == "activation")
+    for kind in kinds:
+        layer = Layer(CPU, "bf16", arch="sm_90", activation=kind, swiglu_limit=0 if kind == "situ" else 2)
+        layer(*layer.random.batch(1))
+    return sum(kernel.name == "grouped_gemm" for kernel in kernels) / len(kinds)
+
+
+def test_every_activation_compiles():
+    """The interpreter takes Python that the compiler refuses."""
+    assert run_ranks(1, every_activation, deadline_s=280) == [2]

@@ -12,7 +12,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """CAP * tanh(x / CAP). Near zero the sigmoid's form would cancel, so there it is a series."""
-    if CAP:
+    if CAP > 0:
         ratio = x * (1 / CAP)
         square = ratio * ratio
         series = x + x * square * (square * (2 / 15) - 1 / 3)
