@@ -14,7 +14,7 @@ from tests.rigs import RIGS, every_rig
 
 
 class Model:
-    """Three layers. Every token goes to the first rank and the last, unless it is `homebound`."""
+    """Three layers. Every token goes to the last rank, and to each of the others in turn, unless it is `homebound`."""
 
     def __init__(self, rig, device, **fields):
         self.device, self.limit = device, rig.tolerance("bf16")
@@ -26,7 +26,10 @@ class Model:
     def call(self, layer, tokens, homebound=False):
         """A function that gives each row's fate: True if it is right, and False if it is NaN."""
         x, weights, ids = random_batch(self.config, tokens)
-        ids[:] = torch.tensor([self.factory.local_experts[0]] * 2 if homebound else [0, 3])
+        # On MoRI only a rank that receives a foreign row raises within the step.
+        ids[:, 0], ids[:, 1] = 2 * (torch.arange(tokens) % (dist.get_world_size() - 1)), 3
+        if homebound:
+            ids[:] = self.factory.local_experts[0]
         out = self.layers[layer](*(part.to(self.device) for part in (x, weights, ids)))
 
         def fates():

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.amd_interpreted
 # What is replaced, by what, and the complaint.
 SPOILS = {
     "a store two bytes past its buffer": (
-        r"(buffer_store_\w+ .*offen)\n",
+        r"(buffer_store_\w+ .*offen|global_store_\w+ .*(?:off|\]))\n",
         r"\1 offset:2\n",
         "out of bounds: bytes",
     ),
