@@ -16,7 +16,7 @@ GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 8, 32]}}
     [
         pytest.param({}, [[DECODING, SHORT]], id="one", marks=pytest.mark.gpu),
         pytest.param(TP | EP, [[DECODING, SHORT]], id="tp", marks=pytest.mark.gpu(2)),
-        # Offline and asynchronous, vLLM's own data-parallel ranks disagree on whose turn it is once one is idle.
+        # Offline, asynchronous scheduling has ended in a mismatch of vLLM's own data-parallel collectives.
         pytest.param(DP | EP | {"async_scheduling": False}, [[SHORT], [DECODING]], id="dp", marks=pytest.mark.gpu(2)),
     ],
 )
